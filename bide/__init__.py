@@ -1,0 +1,1 @@
+"""Durable LLM agents on Temporal."""

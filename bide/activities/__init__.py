@@ -1,0 +1,1 @@
+"""Model calls and tool calls: the only place where user code runs."""

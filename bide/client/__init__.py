@@ -1,0 +1,1 @@
+"""Engine and Run: how backend code starts, reads and answers runs."""

@@ -1,0 +1,1 @@
+"""Plain data and pure rules. Nothing here does I/O."""

@@ -1,0 +1,65 @@
+"""How bide's data becomes JSON, the same way in history, in the store and in digests."""
+
+import hashlib
+import json
+from datetime import timedelta
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+
+from bide.core.errors import ConfigurationError
+from bide.core.limits import LONGEST_WAIT
+
+Duration = float | timedelta
+
+
+class Data(BaseModel):
+    """A record that may be stored. Unknown fields are ignored, so that releases can run side by side.
+
+    A field added after a release must default to None. None is never written, so old records keep
+    their size, and the run loop, which decides by size when to seal a page, replays the same way.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class Versioned(Data):
+    """A record that crosses Temporal or lies in the store on its own."""
+
+    v: int = 1
+
+
+def dump(value: Any) -> bytes:
+    """Compact JSON. A lone surrogate, which UTF-8 cannot hold, becomes a question mark."""
+    try:
+        return to_json(value, exclude_none=True, inf_nan_mode="null")
+    except PydanticSerializationError:
+        plain = value.model_dump(exclude_none=True) if isinstance(value, BaseModel) else value
+        return json.dumps(plain, ensure_ascii=False, default=to_jsonable_python).encode(errors="replace")
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's complaints in one line, without the input or links."""
+    problems = error.errors(include_url=False, include_input=False)[:10]
+    lines = (f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['msg']}" for each in problems)
+    return clip("; ".join(lines), 2_000)
+
+
+def seconds(duration: Duration | None, what: str) -> float | None:
+    """A duration as users give it, in seconds."""
+    if duration is None:
+        return None
+    number = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number <= LONGEST_WAIT:
+        raise ConfigurationError(f"{what} is {duration!r}. Give seconds or a timedelta, from 0 to 50 years, or None.")
+    return float(number)

@@ -1,0 +1,1 @@
+"""Worker assembly, the Temporal plugin and the embedded server."""

@@ -1,0 +1,1 @@
+"""The run loop. It is deterministic and runs no user code."""
