@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from bide.core.errors import ConfigurationError
 from bide.core.messages import Message, Reply
+from bide.providers.plain_messages import read_messages
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,27 @@ class Model(ABC):
     async def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
         """Stream one reply, or raise `ProviderError`. Parameters that the model does not take are left out."""
 
-    def check(self) -> None:
+    async def generate(
+        self,
+        messages: Sequence[Message | Mapping[str, Any]],
+        params: Mapping[str, Any] | None = None,
+        stream: bool = False,
+    ) -> Reply:
+        """One bare completion, with no Temporal and no retry. `stream` picks the form on the wire."""
+        if refused := [name for name in params or () if not self.takes(name)]:
+            raise ConfigurationError(
+                f"Model {self} takes no parameter {', '.join(map(repr, refused))}. Check the spelling, "
+                "or put a field that only your server knows in params['extra_body']."
+            )
+        instructions, conversation = read_messages(messages)
+        request = ModelRequest(messages=conversation, instructions=instructions, params=params or {})
+        return await (self.complete(request) if stream else self._complete_unstreamed(request))
+
+    async def _complete_unstreamed(self, request: ModelRequest) -> Reply:
+        return await self.complete(request)
+
+    def check(self) -> None:  # noqa: B027
         """Raise `ConfigurationError` if this process cannot call the model, say for want of a key."""
 
-    async def close(self) -> None:
+    async def close(self) -> None:  # noqa: B027
         """Close the connections that bide opened on the running event loop."""

@@ -1,0 +1,227 @@
+"""One model call over HTTP, the same for every wire API: send the body, read the reply, name the failure."""
+
+import asyncio
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import aclosing
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from pydantic_core import from_json
+
+from bide.core.data import Duration, digest, dump, seconds
+from bide.core.errors import ConfigurationError, LimitExceededError, ProviderError
+from bide.core.messages import Reply
+from bide.providers.connections import SDK, Connections
+from bide.providers.draft import Draft, Json
+from bide.providers.failures import Failure, broken, rejected
+from bide.providers.model import Listener, Model, ModelRequest, ToolSchema
+from bide.providers.scrub import scrub
+from bide.providers.stream import Reader
+from bide.providers.transcript import Transcript, Transcripts
+
+# How long to wait for usage after the finish reason, and for the body's end after its last event.
+_USAGE_WAIT = 10.0
+_CLOSING_WAIT = 1.0
+
+
+class Adapter(Model):
+    """A model reached through an official SDK's client, which supplies the URL, credentials and connections.
+
+    Bodies bypass the SDK's types in both directions: building them costs several times the rest of the call.
+    """
+
+    _sdk: ClassVar[SDK]
+    _path: ClassVar[str]
+    _messages_field: ClassVar[str] = "messages"
+    _params: ClassVar[frozenset[str]]
+    _draft: ClassVar[type[Draft]]
+    _transcript: ClassVar[type[Transcript]]
+
+    def __init__(self, id: str, client: Any = None, *, stall_timeout: Duration | None = 600) -> None:
+        """`client` is an async SDK client, which bide never closes. `stall_timeout` bounds a wait for content."""
+        if not isinstance(id, str) or not id.strip():
+            raise ConfigurationError(f"The {self.provider} model has no id. Write '{self.provider}:ID'.")
+        super().__init__(id.strip())
+        self.stall_timeout = seconds(stall_timeout, f"stall_timeout of model {self}")
+        if self.stall_timeout == 0:
+            raise ConfigurationError(f"stall_timeout of model {self} is 0. Give more, or None for no limit.")
+        self._connections = Connections(self._sdk, client, str(self))
+        self._transcripts = Transcripts()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r})"
+
+    @abstractmethod
+    def _fields(self, request: ModelRequest, params: Json, host: str, stream: bool) -> Json:
+        """The body's fields, but for the model, tools and messages. One that is None is left out."""
+
+    @staticmethod
+    @abstractmethod
+    def _tool(tool: ToolSchema) -> Json: ...
+
+    @abstractmethod
+    def _call_id(self, host: str) -> re.Pattern[str]:
+        """The call ids that the server accepts."""
+
+    def _opening(self, instructions: str) -> bytes:
+        """What comes before the first message."""
+        return dump({"role": "system", "content": instructions}) if instructions else b""
+
+    def takes(self, param: str) -> bool:
+        return param in self._params or param in ("extra_body", "extra_headers")
+
+    def check(self) -> None:
+        self._connections.check()
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    async def complete(self, request: ModelRequest, listener: Listener | None = None) -> Reply:
+        return await self._call(request, listener, stream=True)
+
+    async def _complete_unstreamed(self, request: ModelRequest) -> Reply:
+        return await self._call(request, None, stream=False)
+
+    async def _call(self, request: ModelRequest, listener: Listener | None, stream: bool) -> Reply:
+        client = await self._connections.client()
+        url = client.base_url
+        tools, origin = _setting(type(self), self.id, url.netloc, url.path, request.instructions, tuple(request.tools))
+        body = self._body(request, tools, origin, url.host, stream)
+        content = {"content": body} if self._connections.is_plain(client) else {"body": from_json(body)}
+        options = {"max_retries": 0, "headers": self._extra(request.params, "extra_headers")}
+        exchange = _Exchange(self._draft(listener is not None), listener, self.stall_timeout)
+        try:
+            await exchange.run(client, self._path, content, options)
+            return exchange.reply(self.id, self.provider, origin)
+        except Failure as failure:
+            said = scrub(failure.said, exchange.sent, self.id).rstrip(".") if failure.said else ""
+            error = ProviderError(
+                f"Model {self} at {url.netloc.decode()} {failure.what}{': ' if said else ''}{said}. {failure.remedy}",
+                retryable=failure.retryable,
+                status=failure.status,
+                retry_after=failure.retry_after,
+                context_full=failure.context_full,
+            )
+        # Raised out here so that the unscrubbed failure is not its context.
+        raise error
+
+    def _body(self, request: ModelRequest, tools: bytes, origin: str, host: str, stream: bool) -> bytes:
+        params = {name: value for name, value in request.params.items() if name in self._params}
+        if isinstance(params.get("stop_sequences"), str):
+            params["stop_sequences"] = [params["stop_sequences"]]
+        extra = self._extra(request.params, "extra_body")
+        if owned := extra.keys() & {"model", "stream", "tools", self._messages_field}:
+            raise ConfigurationError(f"extra_body for model {self} sets {min(owned)!r}, which bide sets. Remove it.")
+        try:
+            fields = {"model": self.id, "stream": stream, **self._fields(request, params, host, stream), **extra}
+            if not tools:
+                # Servers refuse these two in a request that has no tools.
+                fields.update(tool_choice=None, parallel_tool_calls=None)
+            head = b'%b%b,"%b":[%b' % (
+                dump({name: value for name, value in fields.items() if value is not None})[:-1],
+                tools,
+                self._messages_field.encode(),
+                self._opening(request.instructions),
+            )
+            return self._transcripts.wrap(
+                head, request.messages, origin, lambda: self._transcript(origin, self._call_id(host))
+            )
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            problem = type(error).__name__
+        raise ProviderError(
+            f"The request for model {self} cannot be written ({problem}). Check that params are JSON of the "
+            "right shape, that an attachment's data is base64, and that stored reasoning is unchanged."
+        )
+
+    def _extra(self, params: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        extra = params.get(name) or {}
+        if not isinstance(extra, Mapping):
+            raise ConfigurationError(f"{name} for model {self} is of type {type(extra).__name__}. Give a dict.")
+        return extra
+
+
+@lru_cache(maxsize=128)
+def _setting(
+    adapter: type[Adapter], model: str, netloc: bytes, path: str, instructions: str, tools: tuple[ToolSchema, ...]
+) -> tuple[bytes, str]:
+    """The body's `tools` field, and the origin of a reply that is given in this setting."""
+    offered = [adapter._tool(tool) for tool in tools]
+    origin = digest(adapter.provider, model, netloc.decode(), path, instructions, offered)
+    return b',"tools":' + dump(offered) if offered else b"", origin
+
+
+class _Exchange:
+    """One request and its response. Whatever goes wrong with either is raised as a `Failure`."""
+
+    def __init__(self, draft: Draft, listener: Listener | None, stall_timeout: float | None) -> None:
+        self._draft = draft
+        self._listener = listener
+        self._stall_timeout = stall_timeout
+        self._in_listener = False
+        self.sent: Any = None
+        """The HTTP request, once the server has answered it."""
+
+    async def run(self, client: Any, path: str, content: Json, options: Json) -> None:
+        import httpx2
+
+        clock = asyncio.timeout(self._stall_timeout)
+        try:
+            async with clock:
+                response = await client.post(path, cast_to=httpx2.Response, stream=True, options=options, **content)
+                self.sent = response.request
+                async with aclosing(response):
+                    await self._read(response, clock)
+        except Failure:
+            raise
+        except LimitExceededError as error:
+            raise _oversized(error) from None
+        except Exception as error:
+            if self._in_listener:
+                raise
+            if self._draft.whole:
+                return
+            if clock.expired():
+                raise Failure("stalled", f"sent no content for {self._stall_timeout:g} s") from None
+            refusal = getattr(error, "response", None)
+            if isinstance(refusal, httpx2.Response) and refusal.is_closed and not refusal.is_success:
+                self.sent = refusal.request
+                raise rejected(refusal.status_code, refusal.headers, refusal.text) from None
+            raise broken(error) from None
+
+    def reply(self, model: str, provider: str, origin: str) -> Reply:
+        try:
+            return self._draft.reply(model, provider, origin)
+        except (AttributeError, TypeError, ValueError, LimitExceededError):
+            raise Failure("garbled", "sent a reply that cannot be read") from None
+
+    async def _read(self, response: Any, clock: asyncio.Timeout) -> None:
+        draft, now = self._draft, asyncio.get_running_loop().time
+        reader = Reader(draft, response.headers.get("content-type", ""))
+        progress = (0, False, False)
+        # Read to the very end, or the connection cannot be used again.
+        async for chunk in response.aiter_bytes():
+            try:
+                reader.feed(chunk)
+            finally:
+                self._tell()
+            if progress != (progress := (draft.size, draft.whole, draft.ended)) and not clock.expired():
+                wait = self._stall_timeout
+                if draft.whole:
+                    wait = min(wait or _USAGE_WAIT, _CLOSING_WAIT if draft.ended else _USAGE_WAIT)
+                clock.reschedule(wait and now() + wait)
+        reader.close()
+        self._tell()
+
+    def _tell(self) -> None:
+        if self._listener and (news := self._draft.news):
+            self._in_listener = True
+            for name, piece in news:
+                self._listener(name, piece)
+            news.clear()
+            self._in_listener = False
+
+
+def _oversized(error: LimitExceededError) -> Failure:
+    return Failure("oversized", "sent too much", str(error).partition(". ")[0])

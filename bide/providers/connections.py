@@ -1,0 +1,118 @@
+"""The SDK client that a model talks through: the caller's own, or one of ours for each event loop."""
+
+import asyncio
+import importlib
+import inspect
+import os
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from bide.core.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class SDK:
+    module: str
+    client: str
+    keys: dict[str, str]
+    """The variables that may hold a key, each with the client's argument for it."""
+    base_url: str
+
+
+OPENAI = SDK("openai", "AsyncOpenAI", {"OPENAI_API_KEY": "api_key"}, "OPENAI_BASE_URL")
+ANTHROPIC = SDK(
+    "anthropic",
+    "AsyncAnthropic",
+    {"ANTHROPIC_API_KEY": "api_key", "ANTHROPIC_AUTH_TOKEN": "auth_token"},
+    "ANTHROPIC_BASE_URL",
+)
+
+
+class Connections:
+    def __init__(self, sdk: SDK, given: Any, model: str) -> None:
+        self._sdk = sdk
+        self._given = given
+        self._model = model
+        self._ours: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[Any]]] = {}
+        if given is not None:
+            self._check_given()
+
+    def check(self) -> None:
+        if self._given is None:
+            self._settings()
+
+    async def client(self) -> Any:
+        if self._given is not None:
+            return self._given
+        loop = asyncio.get_running_loop()
+        if loop not in self._ours:
+            settings = self._settings()
+            # The import takes most of a second, during which the loop has other work.
+            module = await asyncio.to_thread(importlib.import_module, self._sdk.module)
+            if loop not in self._ours:
+                for closed in [each for each in list(self._ours) if each.is_closed()]:
+                    self._ours.pop(closed, None)
+                # No read timeout, since the stall timeout does that job, and counts only real content.
+                timeout = module.Timeout(None, connect=5)
+                lifetime = _lifetime(getattr(module, self._sdk.client)(**settings, timeout=timeout, max_retries=0))
+                self._ours[loop] = await anext(lifetime), lifetime
+        return self._ours[loop][0]
+
+    async def close(self) -> None:
+        if ours := self._ours.pop(asyncio.get_running_loop(), None):
+            await ours[1].aclose()
+
+    def is_plain(self, client: Any) -> bool:
+        """Whether the client sends a body as it is. Those for Azure and Vertex read it to find their URL."""
+        return type(client).__name__ == self._sdk.client and not getattr(client, "middleware", None)
+
+    def _check_given(self) -> None:
+        kinds = type(self._given).__mro__
+        if not any(
+            kind.__module__.partition(".")[0] == self._sdk.module for kind in kinds
+        ) or not inspect.iscoroutinefunction(getattr(self._given, "post", None)):
+            raise ConfigurationError(
+                f"Model {self._model} was given a client of type {kinds[0].__name__}. "
+                f"Pass an async one, such as {self._sdk.module}.{self._sdk.client}(...)."
+            )
+        if any(kind.__name__ == "AsyncAnthropicBedrock" for kind in kinds):
+            raise ConfigurationError(
+                f"Model {self._model} cannot read the binary stream of AsyncAnthropicBedrock. "
+                "Pass anthropic.AsyncAnthropicBedrockMantle(...)."
+            )
+
+    def _settings(self) -> dict[str, str]:
+        sdk = self._sdk
+        variable = next((name for name in sdk.keys if os.environ.get(name, "").strip()), None)
+        if variable is None:
+            raise ConfigurationError(
+                f"Model {self._model} has no API key. Set {next(iter(sdk.keys))} where the worker runs "
+                "(to any text, for a server that needs no key), or give the model a client of your own."
+            )
+        key = os.environ[variable].strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigurationError(f"{variable} holds a character that no key has. Copy the key again.")
+        if sdk.base_url not in os.environ:
+            return {sdk.keys[variable]: key}
+        url = os.environ[sdk.base_url].strip()
+        if not _is_url(url):
+            raise ConfigurationError(f"{sdk.base_url} is no http:// or https:// URL. Correct it or unset it.")
+        return {sdk.keys[variable]: key, "base_url": url}
+
+
+def _is_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and text.isprintable()
+    except ValueError:
+        return False
+
+
+async def _lifetime(client: Any) -> AsyncGenerator[Any]:
+    """A generator, because asyncio closes those when their loop ends, so `close()` may be forgotten."""
+    try:
+        yield client
+    finally:
+        await client.close()
