@@ -1,41 +1,34 @@
 """A real, throwaway PostgreSQL that tests can stop, freeze and kill."""
 
-import asyncio
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import psycopg
 
-from bide.worker.binary import install
 from bide.worker.devserver import free_port
+from tests.programs import postgresql
 
 PASSWORD = "canary-db-password"
-
-
-def programs():
-    """The folder of PostgreSQL's server programs: the machine's, or else conda-forge's."""
-    on_path = shutil.which("initdb")
-    for initdb in [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")), *([Path(on_path)] if on_path else [])]:
-        return initdb.resolve().parent
-    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
-        return thread.submit(asyncio.run, install("postgresql", "16")).result() / "bin"
 
 
 class Postgres:
     """`with Postgres() as postgres:` runs a server on loopback, and `postgres.database()` is an empty one's URL."""
 
+    def __init__(self, user="bide"):
+        self.user = user
+
     def __enter__(self):
         self.port = free_port()
-        self._programs = programs()
+        self._programs = postgresql()
         self._folder = Path(tempfile.mkdtemp(prefix="bide-postgres-"))
         self._process = None
         self._as = {"cwd": self._folder}
@@ -44,7 +37,23 @@ class Postgres:
             self._as |= {"user": "nobody", "extra_groups": []}
             for path in (self._folder, self._folder / "password"):
                 shutil.chown(path, "nobody")
-        options = ["-D", "data", "-U", "bide", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale"]
+            if any(not folder.stat().st_mode & stat.S_IXOTH for folder in self._programs.parents):
+                # conda-forge's build is in root's cache, out of that user's reach.
+                self._programs = (
+                    shutil.copytree(self._programs.parent, self._folder / "programs", symlinks=True) / "bin"
+                )
+        options = [
+            "-D",
+            "data",
+            "-U",
+            self.user,
+            "--pwfile=password",
+            "-A",
+            "scram-sha-256",
+            "-E",
+            "UTF8",
+            "--no-locale",
+        ]
         try:
             subprocess.run(
                 [self._programs / "initdb", *options, "--no-sync"], check=True, stdout=subprocess.DEVNULL, **self._as
@@ -60,7 +69,7 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def url(self, database):
-        return f"postgresql://bide:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://{self.user}:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def database(self):
         name = f"test_{uuid.uuid4().hex}"

@@ -20,16 +20,10 @@ from bide.store.url import ENCODE, NO_DRIVER, Location
 T = TypeVar("T")
 
 LOCK_WAIT = 4
-BEGIN = {
-    "sqlite": "BEGIN IMMEDIATE",
-    # Set for each transaction, since poolers such as PgBouncer refuse or share a connection's settings.
-    "postgresql": f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_WAIT}s'; "
-    "SET LOCAL idle_in_transaction_session_timeout = '60s'",
-}
 # libpq gives no error code for a refused login.
 WRONG_SETTING = re.compile(
     "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied for|no schema has been"
-    "|invalid .* value|not a database|unable to open database|readonly database"
+    "|invalid .*value|bad value for|not a database|unable to open database|readonly database"
 )
 
 
@@ -60,7 +54,7 @@ class Connections:
                     self._migrate(abandoned)
                 with self._connect(abandoned) as connection:
                     if write:
-                        connection.exec_driver_sql(BEGIN[connection.dialect.name])
+                        _begin(connection)
                     result = work(Queries(connection))
                     committing = write
                     connection.commit()
@@ -86,7 +80,7 @@ class Connections:
     def _migrate(self, abandoned: threading.Event) -> None:
         with self._connect(abandoned) as connection:
             if not schema.is_current(connection):
-                connection.exec_driver_sql(BEGIN[connection.dialect.name])
+                _begin(connection)
                 schema.migrate(connection)
                 connection.commit()
         self._migrated = True
@@ -117,11 +111,22 @@ class Connections:
         )
 
 
+def _begin(connection: sa.Connection) -> None:
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        return
+    # Set for each transaction, since poolers such as PgBouncer refuse or share a connection's settings.
+    connection.exec_driver_sql(
+        f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_WAIT}s'; "
+        "SET LOCAL idle_in_transaction_session_timeout = '60s'"
+    )
+
+
 def _open_sqlite(file: Path) -> sqlite3.Connection:
     if not file.parent.is_dir():
         raise ConfigurationError(f"The store's folder {file.parent} does not exist. Create it, or correct the URL.")
     connection = sqlite3.connect(file, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False)
-    if file.stat().st_size == 0:
+    if file.is_file() and file.stat().st_size == 0:
         with suppress(PermissionError):  # Another user made the file, and chose who may read it.
             file.chmod(0o600)
     deadline = time.monotonic() + LOCK_WAIT

@@ -9,6 +9,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from bide.store.schema import claims, sessions, values
 
+LISTED = 2_000
+
 # The database's clock, so that workers and `bide prune` need not agree on the time.
 NOW = {
     "postgresql": sa.literal_column("extract(epoch from clock_timestamp())", sa.Double),
@@ -99,14 +101,14 @@ class Queries:
         batches = (ids[start : start + 500] for start in range(0, len(ids), 500))
         return [owner for batch in batches for owner in self._run(CLAIMANTS, {"ids": list(batch)}).scalars()]
 
-    def session_pages(self, after: str, limit: int) -> Sequence[str]:
+    def session_pages(self, after: str) -> Sequence[str]:
         page = sessions.c.page
-        return self._run(sa.select(page).where(page > after).order_by(page).limit(limit)).scalars().all()
+        return self._run(sa.select(page).where(page > after).order_by(page).limit(LISTED)).scalars().all()
 
-    def listing(self, after: str, limit: int) -> Sequence[Any]:
+    def listing(self, after: str) -> Sequence[Any]:
         """Values without their data, in the order of their keys."""
         columns = (column for column in values.c if column.name != "data")
-        return self._run(sa.select(*columns).where(values.c.key > after).order_by(values.c.key).limit(limit)).all()
+        return self._run(sa.select(*columns).where(values.c.key > after).order_by(values.c.key).limit(LISTED)).all()
 
     def delete_unused(self, keys: Sequence[str], before: float) -> set[str]:
         """Delete, in order, those that nothing refers to and that are old. Returns the keys that are gone."""
