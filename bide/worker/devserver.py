@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
+from temporalio.common import SearchAttributeIndexedValueType
 from temporalio.service import RPCError
 
 from bide.core.errors import ConfigurationError, UnavailableError
@@ -22,10 +22,20 @@ from bide.core.visibility import KEYS
 HOST = "127.0.0.1"
 START_TIMEOUT = 30
 SETTINGS = {
-    # A stock dev server hands out one task every 50 ms.
+    # A stock dev server hands out one task, fires one timer and lists one change every 50 ms.
     "history.transferProcessorMaxPollRPS": "2000",
+    "history.timerProcessorMaxPollRPS": "2000",
+    "history.visibilityProcessorMaxPollRPS": "2000",
+    # It delays short timers, retries and continue-as-new by up to a second, which suits a cluster of many machines.
+    "history.timerProcessorMaxTimeShift": '"20ms"',
+    "history.workflowIdReuseMinimalInterval": '"0s"',
+    "frontend.namespaceRPS.visibility": "2000",
     "system.enableActivityEagerExecution": "true",
     "frontend.enableServerVersionCheck": "false",
+}
+TYPES = {
+    SearchAttributeIndexedValueType.KEYWORD: "Keyword",
+    SearchAttributeIndexedValueType.KEYWORD_LIST: "KeywordList",
 }
 # The server outlives its starter, so it gets none of that process's keys or Temporal settings.
 INHERITED = ("PATH", "HOME", "TMPDIR", "TZ", "SYSTEMROOT", "TEMP", "APPDATA")
@@ -51,13 +61,12 @@ class DevServer:
 
     @classmethod
     def start(cls, binary: Path, database: Path, port: int, ui_port: int, *, durable: bool = True) -> "DevServer":
-        types = {key.name: IndexedValueType.Name(key.indexed_value_type) for key in KEYS}  # type: ignore[arg-type]
         command = [
             *(str(binary), "server", "start-dev", f"--db-filename={database}"),
             *(f"--ip={HOST}", f"--port={port}", f"--ui-port={ui_port}"),
             *("--sqlite-pragma=journal_mode=WAL", f"--sqlite-pragma=synchronous={'FULL' if durable else 'OFF'}"),
             *(f"--dynamic-config-value={name}={value}" for name, value in SETTINGS.items()),
-            *(f"--search-attribute={name}={kind[19:].title().replace('_', '')}" for name, kind in types.items()),
+            *(f"--search-attribute={key.name}={TYPES[key.indexed_value_type]}" for key in KEYS),
         ]
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         try:
