@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import stat
 import subprocess
 import tempfile
 import time
@@ -37,11 +36,6 @@ class Postgres:
             self._as |= {"user": "nobody", "extra_groups": []}
             for path in (self._folder, self._folder / "password"):
                 shutil.chown(path, "nobody")
-            if any(not folder.stat().st_mode & stat.S_IXOTH for folder in self._programs.parents):
-                # conda-forge's build is in root's cache, out of that user's reach.
-                self._programs = (
-                    shutil.copytree(self._programs.parent, self._folder / "programs", symlinks=True) / "bin"
-                )
         options = [
             "-D",
             "data",

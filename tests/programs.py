@@ -1,11 +1,14 @@
 """Find the programs that tests need, and install the missing ones without root. Run it to fetch them ahead."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from platformdirs import site_cache_path, user_cache_path
 
 from bide.worker.binary import install, temporal_binary
 
@@ -27,8 +30,10 @@ def chromium():
 
 
 def _from_conda_forge(package, version):
+    # Root runs PostgreSQL as nobody, who cannot read root's home.
+    cache = site_cache_path("bide") if os.geteuid() == 0 else user_cache_path("bide")
     with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
-        return thread.submit(asyncio.run, install(package, version)).result()
+        return thread.submit(asyncio.run, install(package, version, cache)).result()
 
 
 if __name__ == "__main__":

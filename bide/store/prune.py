@@ -21,6 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from bide.core.data import Duration, seconds
 from bide.core.errors import UnavailableError
+from bide.core.protocol import SUBAGENT_MARK
 from bide.store.sql import Store
 
 BATCH = 200
@@ -131,7 +132,10 @@ async def _find_held(client: Client, scratch: sqlite3.Connection) -> None:
 
 async def _is_held(client: Client, run_id: str) -> bool:
     """Whether Temporal holds this run, or one of which it is a subagent."""
-    for end in (len(run_id), *(found.start() for found in re.finditer("(?<=.)(?=/sub/)", run_id, re.DOTALL))):
+    for end in (
+        len(run_id),
+        *(found.start() for found in re.finditer(f"(?<=.)(?={SUBAGENT_MARK})", run_id, re.DOTALL)),
+    ):
         execution = WorkflowExecution(workflow_id=_encode(run_id[:end]).decode(errors="replace"))
         request = DescribeWorkflowExecutionRequest(namespace=client.namespace, execution=execution)
         try:

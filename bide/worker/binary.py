@@ -23,7 +23,7 @@ async def temporal_binary() -> Path:
             "Point it at Temporal's CLI, or unset it and bide installs one."
         )
     try:
-        prefix = await install("temporalio-cli", VERSION)
+        prefix = await install("temporalio-cli", VERSION, user_cache_path("bide"))
     except UnavailableError as error:
         raise UnavailableError(
             f"{error} Or install Temporal's CLI {VERSION} yourself, and set BIDE_TEMPORAL_BIN to its path."
@@ -31,9 +31,8 @@ async def temporal_binary() -> Path:
     return next(path for path in prefix.glob("**/bin/temporal*") if path.stem == "temporal")
 
 
-async def install(package: str, version: str) -> Path:
-    """The folder that holds this conda-forge package. Any number of processes may ask at once."""
-    cache = user_cache_path("bide")
+async def install(package: str, version: str, cache: Path) -> Path:
+    """The folder under `cache` that holds this conda-forge package. Any number of processes may ask at once."""
     prefix = cache / f"{package}-{version}"
     done = prefix / ".installed"
     if done.exists():
