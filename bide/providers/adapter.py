@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from bide.core.data import Duration, digest, dump, seconds
 from bide.core.errors import ConfigurationError, LimitExceededError, ProviderError
+from bide.core.limits import MAX_VALUE_BYTES
 from bide.core.messages import Reply
 from bide.providers.connections import SDK, Connections
 from bide.providers.draft import Draft, Json
@@ -70,7 +71,7 @@ class Adapter(Model):
         return dump({"role": "system", "content": instructions}) if instructions else b""
 
     def takes(self, param: str) -> bool:
-        return param in self._params or param in ("extra_body", "extra_headers")
+        return param in self._params or param == "extra_body"
 
     def check(self) -> None:
         self._connections.check()
@@ -90,10 +91,9 @@ class Adapter(Model):
         tools, origin = _setting(type(self), self.id, url.netloc, url.path, request.instructions, tuple(request.tools))
         body = self._body(request, tools, origin, url.host, stream)
         content = {"content": body} if self._connections.is_plain(client) else {"body": from_json(body)}
-        options = {"max_retries": 0, "headers": self._extra(request.params, "extra_headers")}
         exchange = _Exchange(self._draft(listener is not None), listener, self.stall_timeout)
         try:
-            await exchange.run(client, self._path, content, options)
+            await exchange.run(client, self._path, content)
             return exchange.reply(self.id, self.provider, origin)
         except Failure as failure:
             said = scrub(failure.said, exchange.sent, self.id).rstrip(".") if failure.said else ""
@@ -111,7 +111,9 @@ class Adapter(Model):
         params = {name: value for name, value in request.params.items() if name in self._params}
         if isinstance(params.get("stop_sequences"), str):
             params["stop_sequences"] = [params["stop_sequences"]]
-        extra = self._extra(request.params, "extra_body")
+        extra = request.params.get("extra_body") or {}
+        if not isinstance(extra, Mapping):
+            raise ConfigurationError(f"extra_body for model {self} is of type {type(extra).__name__}. Give a dict.")
         if owned := extra.keys() & {"model", "stream", "tools", self._messages_field}:
             raise ConfigurationError(f"extra_body for model {self} sets {min(owned)!r}, which bide sets. Remove it.")
         try:
@@ -135,12 +137,6 @@ class Adapter(Model):
             "right shape, that an attachment's data is base64, and that stored reasoning is unchanged."
         )
 
-    def _extra(self, params: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-        extra = params.get(name) or {}
-        if not isinstance(extra, Mapping):
-            raise ConfigurationError(f"{name} for model {self} is of type {type(extra).__name__}. Give a dict.")
-        return extra
-
 
 @lru_cache(maxsize=128)
 def _setting(
@@ -163,23 +159,27 @@ class _Exchange:
         self.sent: Any = None
         """The HTTP request, once the server has answered it."""
 
-    async def run(self, client: Any, path: str, content: Json, options: Json) -> None:
+    async def run(self, client: Any, path: str, content: Json) -> None:
         import httpx2
 
+        # llama-server hangs up after each stream, unannounced. It takes the loop two turns to notice,
+        # and until then aiohttp would send the next request down the dead connection.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
         clock = asyncio.timeout(self._stall_timeout)
         try:
             async with clock:
-                response = await client.post(path, cast_to=httpx2.Response, stream=True, options=options, **content)
+                response = await client.post(
+                    path, cast_to=httpx2.Response, stream=True, options={"max_retries": 0}, **content
+                )
                 self.sent = response.request
                 async with aclosing(response):
                     await self._read(response, clock)
-        except Failure:
-            raise
-        except LimitExceededError as error:
-            raise _oversized(error) from None
         except Exception as error:
-            if self._in_listener:
+            if self._in_listener or isinstance(error, Failure):
                 raise
+            if isinstance(error, LimitExceededError):
+                raise Failure("oversized", f"sent a reply past the limit of {MAX_VALUE_BYTES // 10**6} MB") from None
             if self._draft.whole:
                 return
             if clock.expired():
@@ -221,7 +221,3 @@ class _Exchange:
                 self._listener(name, piece)
             news.clear()
             self._in_listener = False
-
-
-def _oversized(error: LimitExceededError) -> Failure:
-    return Failure("oversized", "sent too much", str(error).partition(". ")[0])

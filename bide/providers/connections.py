@@ -49,14 +49,20 @@ class Connections:
         loop = asyncio.get_running_loop()
         if loop not in self._ours:
             settings = self._settings()
-            # The import takes most of a second, during which the loop has other work.
+            # These imports take most of a second, during which the loop has other work.
+            await asyncio.to_thread(importlib.import_module, "aiohttp")
             module = await asyncio.to_thread(importlib.import_module, self._sdk.module)
             if loop not in self._ours:
                 for closed in [each for each in list(self._ours) if each.is_closed()]:
                     self._ours.pop(closed, None)
-                # No read timeout, since the stall timeout does that job, and counts only real content.
-                timeout = module.Timeout(None, connect=5)
-                lifetime = _lifetime(getattr(module, self._sdk.client)(**settings, timeout=timeout, max_retries=0))
+                client = getattr(module, self._sdk.client)(
+                    **settings,
+                    # A call takes a quarter to two fifths less CPU than on the SDKs' default transport.
+                    http_client=module.DefaultAioHttpClient(),
+                    # No read timeout: the stall timeout does that job, and counts only real content.
+                    timeout=module.Timeout(None, connect=5),
+                )
+                lifetime = _lifetime(client)
                 self._ours[loop] = await anext(lifetime), lifetime
         return self._ours[loop][0]
 
@@ -77,6 +83,8 @@ class Connections:
                 f"Model {self._model} was given a client of type {kinds[0].__name__}. "
                 f"Pass an async one, such as {self._sdk.module}.{self._sdk.client}(...)."
             )
+        if isinstance(key := getattr(self._given, "api_key", None), str):
+            _check_key(key.strip(), f"The key of model {self._model}")
         if any(kind.__name__ == "AsyncAnthropicBedrock" for kind in kinds):
             raise ConfigurationError(
                 f"Model {self._model} cannot read the binary stream of AsyncAnthropicBedrock. "
@@ -92,14 +100,23 @@ class Connections:
                 "(to any text, for a server that needs no key), or give the model a client of your own."
             )
         key = os.environ[variable].strip()
-        if not (key.isascii() and key.isprintable()):
-            raise ConfigurationError(f"{variable} holds a character that no key has. Copy the key again.")
+        _check_key(key, variable)
         if sdk.base_url not in os.environ:
             return {sdk.keys[variable]: key}
         url = os.environ[sdk.base_url].strip()
         if not _is_url(url):
             raise ConfigurationError(f"{sdk.base_url} is no http:// or https:// URL. Correct it or unset it.")
+        if "@" in urlsplit(url).netloc or urlsplit(url).query:
+            raise ConfigurationError(
+                f"{sdk.base_url} holds a login or a query. Give the model a client of your own, "
+                "with those as its default_headers or default_query."
+            )
         return {sdk.keys[variable]: key, "base_url": url}
+
+
+def _check_key(key: str, what: str) -> None:
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigurationError(f"{what} holds a character that no key has. Copy the key again.")
 
 
 def _is_url(text: str) -> bool:

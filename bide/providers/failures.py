@@ -47,7 +47,8 @@ _STATUS_OF_CODE = {
     "not_found_error": 404, "model_not_found": 404,
 }  # fmt: skip
 _BAD_REQUEST_CODE = re.compile(r"invalid|unsupported|bad_?request|policy|content_filter|image|tool_use_failed")
-# Anthropic, Mistral, vLLM, Groq and Gemini give an overflow no code of its own.
+# Anthropic, Mistral, vLLM and Gemini give an overflow no code of its own, only one that says "bad request".
+_VAGUE_CODE = re.compile(r"^\d+$|invalid.?(request|argument|param|prompt)|bad.?request|validation")
 _CONTEXT_WORDS = re.compile(
     r"(prompt|input) is too long|maximum context length|reduce the length|maximum prompt length"
     r"|exceeds? (the )?(available |model's )?context (window|size|limit|length)|exceeds the maximum number of tokens",
@@ -117,7 +118,9 @@ def _kind(status: int, codes: list[str], said: str) -> Kind:
         return "key"
     if status in (404, 405, 501):
         return "missing"
-    return "context" if _CONTEXT_WORDS.search(said) else "refused" if status >= 400 else "foreign"
+    if all(map(_VAGUE_CODE.search, codes)) and _CONTEXT_WORDS.search(said):
+        return "context"
+    return "refused" if status >= 400 else "foreign"
 
 
 def _read(body: Any) -> tuple[list[str], str, int | None]:

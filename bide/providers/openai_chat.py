@@ -78,8 +78,9 @@ class _Draft(Draft):
         self.whole = self.ended = self._answered
 
     def read_body(self, body: Json) -> None:
-        self.read_event({**body, "choices": (body.get("choices") or [])[:1]})
-        self.whole = self._answered
+        if body.get("choices") and body["choices"][0].keys() & {"message", "error"}:
+            self.read_event({**body, "choices": body["choices"][:1]})
+            self.whole = True
 
     def usage(self) -> Usage:
         return openai_usage(self._usage, "prompt_tokens", "completion_tokens")
@@ -229,5 +230,5 @@ class OpenAIChat(Adapter):
         return {"type": "function", "function": function}
 
     def _call_id(self, host: str) -> re.Pattern[str]:
-        mistral = re.search("stral|mixtral|pixtral", f"{host} {self.id}", re.IGNORECASE)
+        mistral = re.search("[sx]tral", f"{host} {self.id}", re.IGNORECASE)
         return re.compile("[A-Za-z0-9]{9}" if mistral else "[A-Za-z0-9_.:-]{1,40}")

@@ -2,20 +2,19 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, get_args
 
 from bide.core.data import digest, dump
-from bide.core.messages import Image, Part, Text, ToolCall, ToolResult, Usage
+from bide.core.messages import Image, Part, Reply, Text, ToolCall, ToolResult, Usage
 from bide.providers import draft
 from bide.providers.adapter import Adapter
 from bide.providers.connections import OPENAI
 from bide.providers.draft import Draft, Json, as_text, mend, openai_usage
 from bide.providers.failures import reported
-from bide.providers.model import ModelRequest, ToolSchema
+from bide.providers.model import Listener, ModelRequest, ToolSchema
 from bide.providers.schemas import openai_format
 from bide.providers.transcript import Transcript, data_url, slots
 
-_KINDS: dict[str, draft.Kind] = {"message": "text", "function_call": "call"}
 _DELTAS: dict[str, draft.Kind] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
@@ -59,11 +58,15 @@ def _part(part: Part) -> Json:
     return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": data_url(part)}
 
 
+def _kind(item: Json) -> draft.Kind:
+    return "text" if item["type"] == "message" else "call" if item["type"] == "function_call" else "opaque"
+
+
 class _Draft(Draft):
     def __init__(self, listening: bool) -> None:
         super().__init__(listening)
         self._usage: Json = {}
-        self._places: dict[str, int] = {}
+        self._known: dict[tuple[Any, ...], draft.Part] = {}
 
     def read_event(self, event: Json) -> None:
         type = event.get("type") or ""
@@ -72,11 +75,16 @@ class _Draft(Draft):
                 return
             if kind := _DELTAS.get(type):
                 self.refused |= type == "response.refusal.delta"
-                self.add(self._find(event.get("output_index"), [event.get("item_id")], kind), delta)
+                place, id = event.get("output_index"), event.get("item_id")
+                part = self._known.get((kind, place, id)) or self._find(kind, place, [id])
+                if not part.done:
+                    self.add(part, delta)
             else:
                 self.grow(len(delta))
         elif type in ("response.output_item.added", "response.output_item.done"):
-            self._read_item(event.get("output_index"), event["item"], done=type.endswith("done"))
+            item, done = event["item"], type.endswith("done")
+            ids = [item.get("id"), item.get("call_id")]
+            self._read_item(self._find(_kind(item), event.get("output_index"), ids, new=not done), item, done)
         elif type in _ENDINGS:
             self.read_body({"status": type.removeprefix("response."), "output": [], **event["response"]})
             self.whole = self.ended = True
@@ -87,10 +95,7 @@ class _Draft(Draft):
             raise reported(body.get("error"))
         if "output" not in body or status in ("queued", "in_progress"):
             return
-        output = body["output"] or []
-        if len(output) > sum(part.done for part in self.parts.values()):
-            for place, item in enumerate(output):
-                self._read_item(self._places.get(item.get("id"), place), item, done=True)
+        self._read_output(body["output"] or [])
         self.model = body.get("model") or ""
         self._usage = body.get("usage") or {}
         self.finish = (body.get("incomplete_details") or {}).get("reason") or status.replace("done", "completed")
@@ -113,23 +118,33 @@ class _Draft(Draft):
                 part.kept.pop("id", None)
         return self.layout() if any(part.kept for part in parts) else None
 
-    def _find(self, place: int | None, ids: list[Any], kind: draft.Kind) -> draft.Part:
-        """The part that an event is about. Some servers leave out its place, and others change its id."""
-        ids = [id for id in ids if id]
-        if place is None:
-            last = next(reversed(self.parts), 0)
-            continues = not ids and last in self.parts and self.parts[last].kind == kind and not self.parts[last].done
-            place = next((self._places[id] for id in ids if id in self._places), last if continues else len(self.parts))
-        part = self.parts.get(place) or self.open(place, kind)
-        if part.kind != kind:
-            raise ValueError("two kinds of item in one place")
-        for id in ids:
-            self._places.setdefault(id, place)
+    def _find(self, kind: draft.Kind, place: int | None, ids: list[Any], new: bool = False) -> draft.Part:
+        """The part that an event is about. Some servers omit or repeat its place, and others change its id."""
+        names = [name for id in ids if id for name in ((kind, place, id), (kind, None, id))]
+        part = next((self._known[name] for name in names if name in self._known), None)
+        if part is None:
+            last = self._known.get((kind, place))
+            part = last if last and not (last.done and names) else None
+        if part is None or new:
+            part = self.open(len(self.parts), kind)
+        self._known.update(dict.fromkeys([*names, (kind, place), (kind, None)], part))
         return part
 
-    def _read_item(self, place: int | None, item: Json, done: bool) -> None:
-        kind = _KINDS.get(item["type"], "opaque")
-        part = self._find(place, [item.get("id"), item.get("call_id")], kind)
+    def _read_output(self, output: list[Json]) -> None:
+        """Fill in what the stream left out. Ids may have changed since, so items match by kind and order."""
+        streamed = {
+            kind: iter([part for part in self.parts.values() if part.kind == kind]) for kind in get_args(draft.Kind)
+        }
+        ordered = []
+        for item in output:
+            kind = _kind(item)
+            ordered.append(next(streamed[kind], None) or self.open(len(self.parts), kind))
+            self._read_item(ordered[-1], item, done=True)
+        if len(ordered) == len(self.parts):
+            self.parts = dict(enumerate(ordered))
+
+    def _read_item(self, part: draft.Part, item: Json, done: bool) -> None:
+        kind = part.kind
         if part.done:
             return
         part.done = done
@@ -176,6 +191,14 @@ class OpenAIResponses(Adapter):
         "prompt_cache_options", "prompt_cache_retention", "reasoning", "safety_identifier", "service_tier",
         "storage_routing", "store", "temperature", "text", "tool_choice", "top_logprobs", "top_p", "truncation", "user",
     })  # fmt: skip
+
+    async def _call(self, request: ModelRequest, listener: Listener | None, stream: bool) -> Reply:
+        reply = await super()._call(request, listener, stream)
+        limit = request.params.get("max_output_tokens", request.params.get("max_tokens"))
+        # llama-server calls a reply completed even when the limit cut it off.
+        if reply.finish_reason in ("stop", "tool_use") and limit and reply.usage.completion_tokens == limit:
+            reply.finish_reason = "length"
+        return reply
 
     def _fields(self, request: ModelRequest, params: Json, host: str, stream: bool) -> Json:
         params.setdefault("max_output_tokens", params.pop("max_tokens", None))

@@ -1,0 +1,192 @@
+"""Naming a model, its key and client, and one bare completion."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+
+import anthropic
+import openai
+import pytest
+from endpoint import APIS, KEY, Endpoint, Says, sse, wire
+
+from bide.core.errors import ConfigurationError, ProviderError
+from bide.core.messages import UserMessage
+from bide.providers import AnthropicMessages, OpenAIChat, OpenAIResponses, resolve
+
+HELLO = [{"role": "user", "content": "Hello"}]
+every_api = pytest.mark.parametrize("api", APIS)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with Endpoint(lambda request: "Fine") as endpoint:
+        for name, value in endpoint.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
+        yield endpoint
+
+
+def test_model_is_named_by_provider_and_id():
+    model = resolve(" OpenAI-Chat : Qwen3:8b\n")
+    assert (type(model), model.id, str(model)) == (OpenAIChat, "Qwen3:8b", "openai-chat:Qwen3:8b")
+    assert resolve(model) is model
+    assert (type(resolve("openai:a")), type(resolve("anthropic:a"))) == (OpenAIResponses, AnthropicMessages)
+
+
+@pytest.mark.parametrize("name", ["gpt-5.5", "gemini:pro", "openai", "", None])
+def test_unknown_provider_is_refused_with_the_choices(name):
+    with pytest.raises(ConfigurationError, match="'openai:ID', 'openai-chat:ID', 'anthropic:ID'"):
+        resolve(name)
+
+
+def test_bad_settings_are_refused_when_the_model_is_made():
+    with pytest.raises(ConfigurationError, match="no id"):
+        resolve("openai: ")
+    with pytest.raises(ConfigurationError, match="stall_timeout"):
+        OpenAIChat("a", stall_timeout=0)
+    with pytest.raises(ConfigurationError, match="Copy the key again"):
+        AnthropicMessages("a", anthropic.AsyncAnthropic(api_key="two\nlines"))
+    for client in (openai.OpenAI(api_key="k"), anthropic.AsyncAnthropic(api_key="k"), "a key"):
+        with pytest.raises(ConfigurationError, match=r"openai\.AsyncOpenAI"):
+            OpenAIChat("a", client)
+
+
+def test_declaring_a_model_loads_no_sdk_and_needs_no_key():
+    code = (
+        "import sys; from bide.providers import resolve\n"
+        "assert all(resolve(f'{api}:a').takes('max_tokens') for api in ('openai', 'openai-chat', 'anthropic'))\n"
+        "assert not {'openai', 'anthropic', 'httpx2', 'aiohttp'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], env={}, check=True)
+
+
+@pytest.mark.parametrize(
+    ("api", "variable", "value"),
+    [
+        ("openai", "OPENAI_API_KEY", " "),
+        ("anthropic", "ANTHROPIC_API_KEY", ""),
+        ("openai", "OPENAI_API_KEY", "“canary”"),
+        ("openai-chat", "OPENAI_BASE_URL", "localhost:8000/canary"),
+        ("anthropic", "ANTHROPIC_BASE_URL", "http://me:canary@127.0.0.1"),
+    ],
+)
+def test_missing_or_mistyped_setting_is_named_and_not_shown(server, monkeypatch, api, variable, value):
+    resolve(f"{api}:test").check()
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ConfigurationError, match=variable) as caught:
+        resolve(f"{api}:test").check()
+    assert "canary" not in str(caught.value)
+
+
+@every_api
+async def test_default_client_reads_the_environment_and_keeps_its_connection_until_closed(server, monkeypatch, api):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, f" {value}\r\n")
+    model = resolve(f"{api}:test")
+    for _ in range(2):
+        assert (await model.generate(HELLO, stream=True)).content == "Fine"
+    await model.close()
+    await model.generate(HELLO, stream=True)
+    await model.close()
+    first, second, third = server.requests
+    assert first.headers["authorization"] == f"Bearer {KEY}"
+    assert first.port == second.port != third.port
+
+
+@every_api
+async def test_default_client_reports_a_cut_stream_and_hangs_up_on_a_cancelled_call(server, api):
+    server.script(Says("Half", then="cut"), Says("Half", then="stall"))
+    model = resolve(f"{api}:test")
+    with pytest.raises(ProviderError) as caught:
+        await model.generate(HELLO, stream=True)
+    assert caught.value.retryable
+    call = asyncio.create_task(model.generate(HELLO, stream=True))
+    request = await server.received(2)
+    call.cancel()
+    assert await asyncio.to_thread(request.left.wait, 30)
+    assert call.cancelled()
+    await model.close()
+
+
+async def test_server_that_hangs_up_unannounced_after_each_reply_costs_no_attempt(server, monkeypatch):
+    head, tail, _ = wire("openai-chat", Says("Fine"))
+    body = sse(*head, *tail)
+
+    async def answer_once(reader, writer):
+        await reader.readuntil(b"]}")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        writer.transport.abort()
+        writer.get_extra_info("socket").shutdown(socket.SHUT_WR)
+
+    async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as abrupt:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{abrupt.sockets[0].getsockname()[1]}")
+        model = resolve("openai-chat:test")
+        assert [(await model.generate(HELLO, stream=True)).content for _ in range(4)] == ["Fine"] * 4
+        await model.close()
+
+
+def test_script_may_use_a_model_on_several_loops_and_never_close_it(server):
+    code = (
+        "import asyncio; from bide.providers import resolve\n"
+        "model = resolve('openai:test')\n"
+        f"for _ in range(2): print(asyncio.run(model.generate({HELLO})).content)"
+    )
+    done = subprocess.run([sys.executable, "-W", "always::ResourceWarning", "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("Fine\nFine\n", "")
+
+
+async def test_callers_own_client_is_left_open_and_unchanged(server):
+    client = server.client(default_query={"team": "a"})
+    model = OpenAIChat("test", client)
+    await model.generate(HELLO)
+    await model.close()
+    assert not client.is_closed() and client.max_retries == 2
+    assert server.requests[0].url.endswith("?team=a")
+
+
+@every_api
+async def test_generate_takes_plain_dicts_with_results_in_any_order(server, api):
+    calls = [
+        {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"n": 1}'}},
+        {"id": "b", "name": "add", "arguments": {"n": 2}},
+    ]
+    await server.model(api).generate(
+        [
+            {"role": "System", "content": "Be brief."},
+            {"role": "user", "content": [{"type": "text", "text": "Add"}]},
+            {"role": "assistant", "content": None, "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "b", "content": "two"},
+            {"role": "tool", "tool_call_id": "a", "content": "one"},
+        ]
+    )
+    assert server.requests[0].instructions == "Be brief."
+    assert [text for _, text in server.requests[0].transcript] == ["Add", "add(n=1)", "add(n=2)", "one", "two"]
+
+
+async def test_generate_sends_a_message_as_it_is_now(server):
+    model, message = server.model(), UserMessage(content="Before")
+    await model.generate([message])
+    message.content = "After"
+    await model.generate([message])
+    assert server.requests[1].transcript == [("user", "After")]
+
+
+@pytest.mark.parametrize(
+    ("messages", "params", "cause"),
+    [
+        (HELLO, {"temprature": 1}, "'temprature'"),
+        (HELLO, {"extra_body": "top_k=4"}, "extra_body"),
+        (HELLO, {"metadata": {"when": object()}}, "params"),
+        ("Hello", None, "must be a list"),
+        ([{"role": "system", "content": "Be brief."}], None, "nothing to answer"),
+        ([*HELLO, {"role": "robot", "content": "Hi"}], None, r"messages\[1\].*role"),
+        ([{"role": "user", "content": 5}], None, r"messages\[0\].*content"),
+        ([*HELLO, {"role": "tool", "tool_call_id": "a", "content": "1"}], None, "answers no call"),
+        ([*HELLO, {"role": "assistant", "tool_calls": [{"id": "a", "name": "f"}]}], None, "has no result"),
+    ],
+)
+async def test_generate_names_what_is_wrong_and_sends_nothing(server, messages, params, cause):
+    with pytest.raises((ConfigurationError, ProviderError), match=cause):
+        await server.model().generate(messages, params)
+    assert server.requests == []
