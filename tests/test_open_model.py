@@ -11,12 +11,12 @@ import json
 import os
 
 import pytest
-from endpoint import APIS
 
 from bide.core.errors import ProviderError
 from bide.core.messages import Reply, ToolCall, ToolResult, UserMessage
 from bide.providers import resolve
 from bide.providers.model import ModelRequest, ToolSchema
+from tests.endpoint import APIS
 
 URL = os.environ.get("BIDE_TEST_OPEN_MODEL", "").rstrip("/")
 pytestmark = pytest.mark.skipif(not URL, reason="Set BIDE_TEST_OPEN_MODEL to the URL of a running llama-server")

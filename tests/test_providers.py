@@ -8,11 +8,11 @@ import sys
 import anthropic
 import openai
 import pytest
-from endpoint import APIS, KEY, Endpoint, Says, sse, wire
 
 from bide.core.errors import ConfigurationError, ProviderError
 from bide.core.messages import UserMessage
 from bide.providers import AnthropicMessages, OpenAIChat, OpenAIResponses, resolve
+from tests.endpoint import APIS, KEY, Endpoint, Says, sse, wire
 
 HELLO = [{"role": "user", "content": "Hello"}]
 every_api = pytest.mark.parametrize("api", APIS)

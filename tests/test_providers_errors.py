@@ -8,9 +8,9 @@ from email.utils import formatdate
 from urllib.parse import quote
 
 import pytest
-from endpoint import APIS, KEY, Call, Endpoint, Raw, Says, sse, wire
 
 from bide.core.errors import ProviderError
+from tests.endpoint import APIS, KEY, Call, Endpoint, Raw, Says, sse, wire
 
 HELLO = [{"role": "user", "content": "Hello"}]
 every_api = pytest.mark.parametrize("api", APIS)

@@ -7,12 +7,12 @@ import threading
 
 import httpx2
 import pytest
-from endpoint import APIS, Call, Endpoint, Raw, Says, sse, wire
 
 from bide.core.data import dump
 from bide.core.errors import ProviderError
 from bide.core.messages import Reply, ToolResult, Usage, UserMessage
 from bide.providers.model import ModelRequest
+from tests.endpoint import APIS, Call, Endpoint, Raw, Says, sse, wire
 
 HELLO = UserMessage(content="Hello")
 STREAM = {"content-type": "text/event-stream"}

@@ -16,7 +16,6 @@ import pytest
 import typing_extensions
 from anthropic import AsyncAnthropicVertex
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from endpoint import APIS, Call, Endpoint, Raw, Says, sse, wire
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from pydantic import BaseModel, Field
@@ -26,6 +25,7 @@ from bide.core.errors import ConfigurationError
 from bide.core.messages import File, Image, Reply, Text, ToolCall, ToolResult, UserMessage
 from bide.providers import AnthropicMessages, OpenAIChat, OpenAIResponses
 from bide.providers.model import ModelRequest, ToolSchema
+from tests.endpoint import APIS, Call, Endpoint, Raw, Says, sse, wire
 
 REQUEST_TYPES = {
     "openai": ResponseCreateParamsStreaming,

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from endpoint import Endpoint, Raw
 
 from bide.core.errors import ProviderError
 from bide.core.messages import Reply, ToolResult, UserMessage
+from tests.endpoint import Endpoint, Raw
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "wire" / "cases"
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"The recordings are third-party data, absent from {FOLDER}"))

@@ -1,0 +1,100 @@
+"""Open a run: wait for its session, and pin the instructions, tools and limits that it will keep."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from temporalio import activity
+
+from bide.activities.attempt import Attempt, Retry
+from bide.activities.bookkeeping import claim_interrupts
+from bide.activities.host import Host, call
+from bide.activities.transcripts import View
+from bide.agents.agent import Agent
+from bide.agents.output import guidance
+from bide.core.errors import ConfigurationError, RunNotFoundError, SessionBusyError, UnavailableError
+from bide.core.protocol import Pinned, Report, Start, Task
+from bide.core.step import Step, fold_doubts
+from bide.store.history import History
+from bide.store.rebuilds import check_original
+from bide.store.sessions import Lease
+
+_TIMEOUT = 120
+_WATCH = 10
+
+
+async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
+    view = await host.transcripts.view(task.at, tail=False)
+    start, run_id = view.start, attempt.info.workflow_id or ""
+    if view.pinned and start.session:  # A retry, which needs only its session back.
+        await Lease(host.access, host.client, start.session).rejoin(run_id, view.page)
+        return Report()
+    agent = host.agent(start.agent)
+    report = await _load_session(host, attempt, view, start.session) if start.session else Report()
+    what = f"Opening a run of agent {agent.name!r} (its instructions function or an MCP server)"
+    report.pinned = await host.run(what, lambda: _pin(host, agent, start), _TIMEOUT)
+    if task.interrupt_ids and task.rebuilt_from:
+        await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
+        await claim_interrupts(host, attempt, view, task.interrupt_ids)
+    return report
+
+
+async def _pin(host: Host, agent: Agent[Any], start: Start) -> Pinned:
+    models = agent.models_for(start.model)
+    agent.checked_params(models, start.params)
+    own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, start.context)
+    if not isinstance(own, str):
+        raise ConfigurationError(f"The instructions function of agent {agent.name!r} must return text.")
+    appended = guidance(agent.output_spec) if agent.output_spec else ""
+    return Pinned(
+        instructions="\n\n".join(filter(None, (own, appended))),
+        model=str(models[0]),
+        tools={name: each.spec(name) for name, each in (await agent.all_tools(fresh=True)).items()},
+        output=agent.output_spec,
+        max_iterations=agent.max_iterations,
+        token_budget=agent.token_budget,
+        model_attempts=agent.model_attempts,
+        inline=agent.inline and not start.stream,  # A local activity has no heartbeats to stream with.
+        notify=agent.notify is not None,
+        heartbeat_timeout=host.timing.heartbeat_timeout,
+        start_timeout=host.timing.start_timeout,
+    )
+
+
+async def _load_session(host: Host, attempt: Attempt, view: View, session: str) -> Report:
+    lease, run_id = Lease(host.access, host.client, session), attempt.info.workflow_id or ""
+    ahead, page = await lease.claim(run_id, view.start.if_busy)
+    if ahead and not attempt.info.is_local:
+        await _watch(History(host.client, ahead[-1], patient=True))
+        ahead, page = await lease.claim(run_id, "queue")
+    if ahead:
+        waiting = f"Waiting for run {ahead[0]!r} to finish with session {session!r}."
+        if attempt.info.is_local:
+            raise UnavailableError(waiting)
+        raise Retry(SessionBusyError(waiting), min(0.1 * attempt.number, _WATCH))
+    chain = await host.pages.chain(page)
+    # An inline run may have saved its turn in a workflow task that was then lost. This is that turn's second go.
+    while chain and chain[-1].page.turn == view.turn:
+        chain.pop()
+    entries = [entry for link in chain for entry in link.page.entries]
+    return Report(
+        entries=list(Step.after(entries).abandon()),
+        page=chain[-1].key if chain else None,
+        base=len(entries),
+        doubts=fold_doubts({}, entries) or None,
+    )
+
+
+async def _watch(history: History) -> None:
+    """Wait a little for a run to end. Longer waits are retries, which hold no worker and add no history."""
+
+    async def ended() -> None:
+        with suppress(RunNotFoundError):
+            await history.end()
+
+    waits = [asyncio.create_task(ended()), asyncio.create_task(activity.wait_for_worker_shutdown())]
+    try:
+        await asyncio.wait(waits, timeout=_WATCH, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for each in waits:
+            each.cancel()

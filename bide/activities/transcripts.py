@@ -1,0 +1,90 @@
+"""Give an activity the transcript that its input only points to.
+
+Usually the workflow is in this process, and is read directly. Otherwise a query fetches what this worker lacks.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from cachetools import TTLCache
+from temporalio import activity
+from temporalio.client import Client, WorkflowQueryFailedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from bide.core.data import dump
+from bide.core.errors import UnavailableError
+from bide.core.journal import LIVE
+from bide.core.protocol import Excerpt, ExcerptRequest, Pinned, Position, Start
+from bide.core.transcript import Entry
+from bide.store.history import unwrapped
+from bide.store.pages import Pages
+
+logger = logging.getLogger("bide")
+
+_CACHE_BYTES = 64_000_000
+_CACHE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class View:
+    """A run as an activity sees it. The transcript is the pages up to `page`, then `tail`."""
+
+    start: Start
+    pinned: Pinned | None
+    turn: str
+    page: str | None
+    base: int
+    tail: list[Entry]
+    end: Position | None = None
+    size: int = 0
+
+
+class Transcripts:
+    def __init__(self, client: Client, pages: Pages) -> None:
+        self._client, self._pages = client, pages
+        self._remote: TTLCache[str, View] = TTLCache(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda view: view.size)
+
+    async def view(self, at: Position, *, tail: bool) -> View:
+        """The run's settings and, if asked, its unsealed entries up to `at`."""
+        execution = activity.info().workflow_run_id or ""
+        want = at.count if tail else None
+        # A copy of the workflow that lost its task to another worker may linger here, with other entries.
+        if (journal := LIVE.get(execution)) and journal.holds(at):
+            here = journal.excerpt(ExcerptRequest.model_construct(want=want))
+            return View(journal.start, journal.pinned, here.turn, here.page, here.base, here.entries)
+        if activity.info().is_local:
+            raise UnavailableError("The workflow has left this worker.")
+        known = self._remote.get(execution)
+        if known and (not tail or known.end == at):
+            return known
+        more = await self._query(ExcerptRequest(have=known.end if known else None, want=want, head=known is None))
+        start, pinned = (known.start, known.pinned) if known else (more.start, more.pinned)
+        assert start is not None
+        kept = known.tail[more.base - known.base : more.first - known.base] if known and more.first > more.base else []
+        size = (known.size if known else 1_000) + len(dump(more))
+        view = View(start, pinned, more.turn, more.page, more.base, kept + more.entries, at if tail else None, size)
+        if pinned and size <= _CACHE_BYTES:
+            self._remote[execution] = view
+        return view
+
+    async def entries(self, view: View) -> list[Entry]:
+        return await self._pages.entries(view.page) + view.tail if view.page else view.tail
+
+    def forget(self) -> None:
+        """The current run is parking or ending, and its next step may be weeks away."""
+        self._remote.pop(activity.info().workflow_run_id or "", None)
+
+    async def _query(self, request: ExcerptRequest) -> Excerpt:
+        info = activity.info()
+        handle = self._client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+        while True:  # Waiting here spends none of the run's attempts.
+            try:
+                excerpt: Excerpt = await unwrapped(handle.query("excerpt", request, result_type=Excerpt))
+                return excerpt
+            except (RPCError, WorkflowQueryFailedError) as error:
+                gone = isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND
+                if gone or activity.is_worker_shutdown():
+                    raise UnavailableError("The run's transcript could not be fetched.") from None
+                logger.warning("Could not fetch the transcript of run %r yet: %s", info.workflow_id, error)
+            await asyncio.sleep(0.5)

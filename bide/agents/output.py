@@ -1,0 +1,99 @@
+"""Typed answers: what the model is told about them, and whether a reply is one."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from bide.agents.prose import json_in
+from bide.agents.schemas import Shape
+from bide.core.data import clip, dump, explain
+from bide.core.messages import Reply
+from bide.core.protocol import FINAL_ANSWER, OutputMode, OutputSpec
+from bide.core.step import CUT_OFF
+from bide.core.transcript import Conclusion
+
+_REPLY_SHOWN = 2_000
+_WHY_INCOMPLETE = {
+    "length": "The reply was cut off at the token limit.",
+    "content_filter": "The model or its provider refused to answer.",
+    "error": "The provider ended the reply with an error.",
+}
+
+
+def output_spec(shape: Shape, mode: OutputMode, retries: int | None) -> OutputSpec:
+    schema = shape.schema
+    wrapped = schema.get("type") != "object" or "properties" not in schema
+    if wrapped:  # Providers take only an object at the root.
+        inner = {name: value for name, value in schema.items() if name != "$defs"}
+        schema = {
+            "type": "object",
+            "properties": {"value": inner},
+            "required": ["value"],
+            "additionalProperties": False,
+        }
+        schema |= {"$defs": shape.schema["$defs"]} if "$defs" in shape.schema else {}
+    return OutputSpec(mode=mode, json_schema=json.dumps(schema), wrapped=wrapped, retries=retries)
+
+
+def guidance(spec: OutputSpec) -> str:
+    """What follows the agent's own instructions."""
+    if spec.mode == "tool":
+        return (
+            f"## Final answer\n\nWhen the task is done, call the `{FINAL_ANSWER}` tool once, with your answer. "
+            "Nothing else that you write counts as the answer."
+        )
+    if spec.mode == "prompted":
+        return (
+            "## Final answer\n\nWhen the task is done, reply with nothing but JSON that fits this JSON Schema:\n\n"
+            + spec.json_schema
+        )
+    return ""
+
+
+def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
+    """The answer in a reply, or what is wrong with it. None if the model is still at work."""
+    finals = [call for call in reply.tool_calls if call.name == FINAL_ANSWER and spec.mode == "tool"]
+    written = "\n".join(call.malformed or dump(call.arguments).decode() for call in finals) or reply.content
+
+    def unreadable(problem: str) -> Conclusion:
+        return Conclusion(error="OutputParseError", problem=problem, reply=clip(written, _REPLY_SHOWN))
+
+    if reply.finish_reason in CUT_OFF:
+        return unreadable(_WHY_INCOMPLETE[reply.finish_reason])
+    if reply.tool_calls and not finals:
+        return None
+    if spec.mode == "tool" and not finals:
+        return unreadable(f"The reply did not call {FINAL_ANSWER}, and only that call counts as the answer.")
+    if any(call.malformed is not None for call in finals):
+        return unreadable(f"The arguments of {FINAL_ANSWER} were no JSON object.")
+    candidates = [call.arguments for call in finals] or json_in(reply.content)
+    if not candidates:
+        return unreadable("The reply held no complete JSON value." if reply.content.strip() else "The reply was empty.")
+
+    fitting: list[Conclusion] = []
+    complaint = ""
+    for candidate in candidates:
+        unwrap = spec.wrapped and isinstance(candidate, dict) and candidate.keys() == {"value"}
+        source = candidate["value"] if unwrap else candidate
+        try:
+            output = shape.plain(shape.parse(source))
+        except ValidationError as error:
+            complaint = explain(error)
+        else:
+            fitting.append(Conclusion(output=output, source=None if source == output else source))
+    if not fitting or (finals and complaint):
+        problem = f"The answer does not fit the schema: {complaint.rstrip('.')}."
+        return Conclusion(error="OutputValidationError", problem=problem, reply=clip(written, _REPLY_SHOWN))
+    if any(_as_written(each) != _as_written(fitting[0]) for each in fitting):
+        return unreadable("The reply held several different answers, and only one may be given.")
+    return fitting[0]
+
+
+def typed(shape: Shape, conclusion: Conclusion) -> Any:
+    """The output as an instance, on a client that knows its type."""
+    return shape.restore(_as_written(conclusion), conclusion.output)
+
+
+def _as_written(conclusion: Conclusion) -> Any:
+    return conclusion.output if conclusion.source is None else conclusion.source

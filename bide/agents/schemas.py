@@ -1,0 +1,72 @@
+"""From Python types to JSON Schemas, and from JSON back to the very values that were shown."""
+
+import json
+from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaError
+
+from bide.core.data import dump
+from bide.core.errors import ConfigurationError
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title that only repeats the field's name costs tokens on every call."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Shape:
+    """A Python type as JSON."""
+
+    def __init__(self, annotation: Any, what: str) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            schema = self._adapter.json_schema(schema_generator=_Untitled)
+        except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, TypeError) as error:
+            raise no_schema(what, error) from None
+        if "$ref" in schema:  # A type that refers to itself. Providers want the root spelled out.
+            schema = {**schema["$defs"][schema.pop("$ref").rpartition("/")[2]], **schema}
+        self.schema: dict[str, Any] = schema
+
+    def parse(self, raw: Any) -> Any:
+        return self._adapter.validate_json(dump(raw))
+
+    def plain(self, value: Any) -> Any:
+        return json.loads(self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False))
+
+    def restore(self, raw: Any, shown: Any) -> Any:
+        """Parse `raw` again, so that validators apply once, but with the defaults that `shown` got the first time."""
+        value = self.parse(raw)
+        now = self.plain(value)
+        return value if now == shown else self.parse(_pin(raw, now, shown))
+
+
+def no_schema(what: str, error: Exception) -> ConfigurationError:
+    reason = str(error).partition("\n")[0].partition(" Set `arbitrary")[0].rstrip(".")
+    return ConfigurationError(
+        f"{what} has no JSON Schema: {reason}. Use plain types, pydantic models or dataclasses, "
+        "and pass objects such as connections through deps."
+    )
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equal as JSON, but for the order in lists, since two processes list one set differently."""
+    return bool(one == other) or _sorted(one) == _sorted(other)
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _sorted(inner) for name, inner in sorted(value.items())}
+    return sorted(map(_sorted, value), key=repr) if isinstance(value, list) else value
+
+
+def _pin(raw: Any, now: Any, shown: Any) -> Any:
+    if isinstance(raw, dict) and isinstance(now, dict) and isinstance(shown, dict):
+        drifted = [name for name in shown if name in now and now[name] != shown[name]]
+        return raw | {name: _pin(raw[name], now[name], shown[name]) if name in raw else shown[name] for name in drifted}
+    if isinstance(raw, list) and isinstance(now, list) and isinstance(shown, list):
+        return list(map(_pin, raw, now, shown)) if len(raw) == len(now) == len(shown) else raw
+    return raw

@@ -1,0 +1,47 @@
+"""Groups of tools, and the one name that each of an agent's tools goes by."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bide.agents.tools import AnyTool, tool
+from bide.core.data import digest
+from bide.core.errors import ConfigurationError
+
+
+class Toolkit:
+    """A named group of tools. `Toolkit("crm", [find_customer])` offers `crmFindCustomer`."""
+
+    def __init__(self, id: str, tools: Iterable[Any] | Mapping[str, Any]) -> None:
+        self.id = id
+        self.tools: dict[str, AnyTool] = {}
+        for key, each in named(tools):
+            made = each if isinstance(each, AnyTool) else tool(each)
+            if self.tools.setdefault(key or made.name, made) is not made:
+                raise ConfigurationError(f"Toolkit {id!r} has two tools named {key or made.name!r}. Rename one.")
+
+
+def named(tools: Iterable[Any] | Mapping[str, Any]) -> list[tuple[str | None, Any]]:
+    if isinstance(tools, Mapping):
+        return list(tools.items())
+    if not isinstance(tools, Iterable) or isinstance(tools, str):
+        raise ConfigurationError("tools= takes a list, or a map from name to tool. Write tools=[...].")
+    return [(None, each) for each in tools]
+
+
+def flatten(kits: list[tuple[str, Toolkit]], taken: Iterable[str]) -> list[tuple[str, AnyTool]]:
+    """Name the kits' tools. All that would share a name get a suffix from their own ids, so order plays no part."""
+    members = [(kit_id, name, each) for kit_id, kit in kits for name, each in kit.tools.items()]
+    wanted = [_camel_case(f"{kit_id} {name}") for kit_id, name, _ in members]
+    uses = Counter([*wanted, *taken])
+    return [
+        (plain if uses[plain] == 1 and 0 < len(plain) <= 64 else f"{plain[:57]}_{digest(kit_id, name)[:6]}", each)
+        for plain, (kit_id, name, each) in zip(wanted, members, strict=True)
+    ]
+
+
+def _camel_case(text: str) -> str:
+    words = [word.lower() if word.isupper() else word for word in re.findall(r"[A-Za-z0-9]+", text)]
+    joined = "".join(word[0].upper() + word[1:] for word in words)
+    return joined[:1].lower() + joined[1:]

@@ -1,0 +1,184 @@
+"""Tools: functions that a model may call, and the safeguards that each one asks for."""
+
+import inspect
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from bide.agents.context import ToolContext, ToolInterrupt
+from bide.agents.signatures import Signature
+from bide.core.data import Duration, seconds
+from bide.core.errors import ConfigurationError
+from bide.core.protocol import ToolSpec
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Verdict = bool | ToolInterrupt | None
+Approval = bool | Callable[[ToolContext, dict[str, Any]], Verdict | Awaitable[Verdict]]
+
+
+class Options(TypedDict, total=False):
+    approval: Approval
+    idempotent: bool
+    inline: bool
+    timeout: Duration | None
+    on_unknown: Literal["report", "ask"]
+    task_queue: str | None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a tool is run. Each default is the safe one."""
+
+    approval: Approval = False
+    idempotent: bool = False
+    inline: bool = False
+    timeout: Duration | None = 300
+    on_unknown: Literal["report", "ask"] = "report"
+    task_queue: str | None = None
+
+    @classmethod
+    def of(cls, tool: str, options: Mapping[str, Any]) -> "Policy":
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise ConfigurationError(
+                f"Tool {tool!r} was given {min(unknown)}=, which is none of {', '.join(Options.__annotations__)}."
+            )
+        policy = cls(**options)
+        problems = {
+            "approval= must be True, False or a function of (ctx, arguments)": not (
+                isinstance(policy.approval, bool) or callable(policy.approval)
+            ),
+            'on_unknown= must be "report" or "ask"': policy.on_unknown not in ("report", "ask"),
+            "idempotent= and inline= must be True or False": {type(policy.idempotent), type(policy.inline)} != {bool},
+            "inline=True runs on the run's own worker, so leave out task_queue=": policy.inline and policy.task_queue,
+            "inline=True may run twice, so leave out idempotent=False": policy.inline
+            and options.get("idempotent") is False,
+            "timeout= must be above zero, or None": seconds(policy.timeout, f"The timeout of tool {tool!r}") == 0,
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise ConfigurationError(f"Tool {tool!r}: {problem}.")
+        return policy
+
+    @property
+    def repeatable(self) -> bool:
+        return self.idempotent or self.inline
+
+
+class BadArguments(Exception):
+    """The arguments do not fit the tool. The message is shown to the model, or to whoever edited them."""
+
+
+class OutcomeUnknown(Exception):
+    """Raised by a tool that lost touch with a call that it had passed on. The message completes "because"."""
+
+
+class AnyTool(ABC):
+    """A function or an MCP server's tool, as the tool activity uses it."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    policy: Policy
+    is_sync: bool = False
+
+    @abstractmethod
+    def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Validate arguments, keeping those in `shown` as they were. Returns them for `invoke`, and as JSON."""
+
+    @abstractmethod
+    def invoke(self, ctx: ToolContext, arguments: dict[str, Any]) -> Any:
+        """Call the tool. Unless it `is_sync`, this returns an awaitable."""
+
+    def spec(self, name: str) -> ToolSpec:
+        return ToolSpec(
+            name=name,
+            description=self.description,
+            parameters=json.dumps(self.parameters),
+            idempotent=self.policy.repeatable,
+            inline=self.policy.inline,
+            timeout=seconds(self.policy.timeout, "timeout"),
+            on_unknown=self.policy.on_unknown,
+            task_queue=self.policy.task_queue,
+        )
+
+
+class ToolSource(ABC):
+    """Tools that are known only once a worker asks for them. Both methods run on the engine's event loop."""
+
+    @abstractmethod
+    async def tools(self, *, fresh: bool) -> Mapping[str, AnyTool]:
+        """The tools by name. A new run asks for `fresh` ones."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Tool(AnyTool, Generic[P, R]):
+    """What `@tool` makes of a function. Calling it calls the function."""
+
+    def __init__(self, fn: Callable[P, R], name: str | None, options: Mapping[str, Any]) -> None:
+        self.__wrapped__ = fn
+        self._signature = Signature(fn)
+        self.__name__ = self.name = name or self._signature.name
+        self.__doc__ = fn.__doc__
+        self.description, self.parameters = self._signature.description, self._signature.schema
+        self.policy = Policy.of(self.name, options)
+        self.is_sync = not any(
+            inspect.iscoroutinefunction(each) for each in (fn, inspect.unwrap(fn), type(fn).__call__)
+        )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        try:
+            return self._signature.bind(raw, shown)
+        except ValueError as error:
+            raise BadArguments(str(error)) from None
+
+    def invoke(self, ctx: ToolContext, arguments: dict[str, Any]) -> Any:
+        return self._signature.call(ctx, arguments)
+
+
+@overload
+def tool(fn: Callable[P, R], /, *, name: str | None = None, **options: Unpack[Options]) -> Tool[P, R]: ...
+
+
+@overload
+def tool(name: str | None = None, **options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+
+
+def tool(fn: Any = None, /, name: str | None = None, **options: Any) -> Any:  # type: ignore[misc]
+    """Make a function a tool. Its signature and docstring are what the model sees.
+
+    Args:
+        name: What the model calls it. By default, the function's name.
+        approval: True, or a function of `(ctx, arguments)` that returns a bool or a `ToolInterrupt`.
+        idempotent: Calling it twice does no harm, so a failed call is tried again, three times in all.
+        inline: It is short and harmless to repeat, so it runs as a local activity, which is faster.
+        timeout: How long one attempt may take. The default is 300 seconds.
+        on_unknown: With "ask", a person decides about a call whose outcome is unknown, and not the model.
+        task_queue: The queue of the workers that run it.
+    """
+    if isinstance(fn, str) or fn is None:
+        return lambda function: tool(function, name=fn or name, **options)
+    if isinstance(fn, Tool):  # The same function under other options. Those that it had stay, safeguards above all.
+        given = {option: value for option, value in vars(fn.policy).items() if value != getattr(Policy, option)}
+        return Tool(fn.__wrapped__, name or fn.name, given | options)
+    return Tool(fn, name, options)
+
+
+def check_name(name: Any, what: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ConfigurationError(
+            f"{what} would be called {name!r}, but providers take only 1 to 64 letters, digits, _ and -. "
+            'Name it with @tool(name=...), or in a map: tools={"name": ...}.'
+        )

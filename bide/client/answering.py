@@ -1,0 +1,73 @@
+"""Send a run an answer or a message, and read back from its history what became of it."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ValidationError
+
+from bide.agents.context import as_json
+from bide.core.data import Data, dump, explain
+from bide.core.errors import ConfigurationError, InvalidAnswerError, RunConflictError, RunNotFoundError
+from bide.core.interrupts import SIGNALS, AnswerSignal
+from bide.core.limits import check_size
+from bide.core.protocol import Sent
+from bide.store.history import History, Record, ask, unwrapped
+
+
+async def answer(history: History, name: str, interrupt_id: str, **fields: Any) -> None:
+    """Return if this answer won. Otherwise raise why it changed nothing."""
+    token = secrets.token_hex(8)
+    try:
+        fields = {key: as_json(value, f"The answer's {key}") for key, value in fields.items()}
+        signal = AnswerSignal(interrupt_id=str(interrupt_id).strip(), token=token, **fields)
+    except ValidationError as error:
+        raise InvalidAnswerError(f"The answer is malformed: {explain(error)}. Nothing was sent.") from None
+    except ConfigurationError as error:
+        raise InvalidAnswerError(f"{error} Nothing was sent.") from None
+    while True:
+        record = await history.record()
+        known = record
+        while signal.interrupt_id not in known.ledger.open | known.ledger.closed and known.predecessor:
+            try:
+                known = await history.record(known.predecessor)  # To say who answered it.
+            except RunNotFoundError:
+                break
+        # Judged here first, so that an answer that cannot win adds nothing to the history.
+        known.ledger.judge(SIGNALS[name], signal, datetime.now(UTC))
+        if await _signal(history, record, name, signal, lambda seen: token in seen.fates):
+            if refusal := record.fates[token]:
+                raise refusal
+            return
+
+
+async def send(history: History, message: Any) -> None:
+    token = secrets.token_hex(8)
+    try:
+        sent = Sent(message=message, token=token)
+    except ValidationError as error:
+        raise ConfigurationError(f"The message cannot be sent: {explain(error)}.") from None
+    while not ((record := await history.record()).end or record.closing or record.cancelled):
+        if await _signal(history, record, "send", sent, lambda seen: token in seen.sent) and record.sent[token]:
+            return
+    raise RunConflictError(
+        f"Run {history.run_id!r} has ended, so it takes no more messages. Start a new run, in the same session or "
+        "with its prompts."
+    )
+
+
+async def _signal(history: History, record: Record, name: str, payload: Data, seen: Callable[[Record], bool]) -> bool:
+    """Signal the execution and follow its history until the signal shows. False if the execution ended first."""
+    check_size(len(dump(payload)), f"The payload of {name}")
+    # A signal, because an update hangs while no worker is up, and people answer during deploys too.
+    handle = history.client.get_workflow_handle(history.run_id, run_id=record.execution)
+    with suppress(RunNotFoundError):  # It has ended. Its history says whether a first try of this request got through.
+        await ask(lambda: unwrapped(handle.signal(name, payload)), history.run_id)
+    async for event in History(history.client, history.run_id, patient=True).events(record.execution, follow=True):
+        if event.event_id > record.last_event:
+            await record.apply(event)
+            if seen(record):
+                return True
+    return False

@@ -1,0 +1,138 @@
+"""Wait for a run to end or to park, and turn what Temporal recorded into a result or an error."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio.api.enums.v1 import PendingWorkflowTaskState
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
+from temporalio.exceptions import ApplicationError
+
+from bide.agents.output import typed
+from bide.agents.schemas import Shape
+from bide.client.connection import Connection
+from bide.core import visibility
+from bide.core.data import explain
+from bide.core.errors import BideError, LimitExceededError, OutputValidationError, RunCancelledError
+from bide.core.payloads import from_failure
+from bide.core.protocol import Completed
+from bide.core.results import RunResult, Status, build_result
+from bide.core.step import Step
+from bide.core.transcript import conversation
+from bide.store.history import History, Record, unwrapped
+
+_FIRST_POLL = 0.05
+_SLOWEST_POLL = 0.5
+_POLLS_PER_SECOND = 100
+_NO_WORKER_AFTER = timedelta(seconds=3)
+
+
+async def outcome(
+    connection: Connection, run_id: str, shape: Shape | None, *, or_pause: bool, just_started: bool
+) -> RunResult[Any]:
+    """The end comes by long poll. A pause is polled for, which costs far less than following every event."""
+    history = History(connection.client, run_id, patient=True)
+    ending = asyncio.create_task(_last_event(history))
+    connection.waiting.add(ending)
+    delay, length = _FIRST_POLL if just_started else 0, 0
+    try:
+        while not (await asyncio.wait([ending], timeout=_pace(connection, delay, or_pause)))[0]:
+            delay = min(max(2 * delay, _FIRST_POLL / 4), _SLOWEST_POLL)
+            described = await history.describe()
+            info = described.workflow_execution_info
+            if _is_cancelled_with_no_worker(described):
+                raise await failure(connection, history, await history.record())
+            asking = visibility.STATUS.name in info.search_attributes.indexed_fields
+            if or_pause and asking and info.history_length != length:
+                length, record = info.history_length, await history.record()
+                if record.is_parked and record.snapshot:
+                    entries = await connection.pages.transcript(record.snapshot)
+                    return build_result(run_id, record.snapshot, entries, None, record.interrupts)
+    finally:
+        connection.waiting.discard(ending)
+        if not ending.cancel():
+            ending.exception()  # Marks it as seen, when describe() has raised the same.
+    end = ending.result()
+    if end.HasField("workflow_execution_completed_event_attributes"):
+        return await _completed(connection, history, end, shape)
+    raise await failure(connection, history, await history.record(), end)
+
+
+def status_of(record: Record) -> Status:
+    end = record.end
+    if end is None:
+        return "cancelled" if record.cancelled else "interrupted" if record.interrupts else "running"
+    if end.HasField("workflow_execution_completed_event_attributes"):
+        return "completed"
+    ended_badly = ("workflow_execution_failed_event_attributes", "workflow_execution_timed_out_event_attributes")
+    return "failed" if end.WhichOneof("attributes") in ended_badly else "cancelled"
+
+
+async def error_of(history: History, end: HistoryEvent | None) -> BideError:
+    """Why a run did not complete."""
+    kind = end.WhichOneof("attributes") if end else None
+    if end and kind == "workflow_execution_failed_event_attributes":
+        failed = end.workflow_execution_failed_event_attributes.failure
+        cause = await unwrapped(history.converter.decode_failure(type(failed).FromString(failed.SerializeToString())))
+        return from_failure(cause) if isinstance(cause, ApplicationError) else BideError(str(cause))
+    if end and kind == "workflow_execution_terminated_event_attributes":
+        reason = end.workflow_execution_terminated_event_attributes.reason
+        return RunCancelledError(f"Run {history.run_id!r} was terminated in Temporal: {reason or 'no reason given'}.")
+    if kind == "workflow_execution_timed_out_event_attributes":
+        return LimitExceededError(f"Run {history.run_id!r} passed the workflow timeout that it was started with.")
+    return RunCancelledError(f"Run {history.run_id!r} was cancelled.")
+
+
+async def failure(
+    connection: Connection, history: History, record: Record, end: HistoryEvent | None = None
+) -> BideError:
+    error = await error_of(history, end)
+    error.run_id = history.run_id
+    if record.snapshot:
+        try:
+            error.messages = conversation(await connection.pages.transcript(record.snapshot))
+        except BideError as unreadable:
+            error.add_note(f"Its messages could not be read: {unreadable}")
+    return error
+
+
+async def _last_event(history: History) -> HistoryEvent:
+    end = await history.end()
+    while successor := end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
+        end = await history.end(successor)
+    return end
+
+
+async def _completed(
+    connection: Connection, history: History, end: HistoryEvent, shape: Shape | None
+) -> RunResult[Any]:
+    payload = end.workflow_execution_completed_event_attributes.result.payloads[0]
+    completed: Completed = await history.decode(payload, Completed)
+    entries = await connection.pages.transcript(completed.snapshot)
+    output = completed.output
+    if shape and (conclusion := Step.after(entries).conclusion):
+        try:
+            output = typed(shape, conclusion)
+        except ValidationError as error:
+            raise OutputValidationError(
+                f"The output of run {history.run_id!r} does not fit the type that was asked for here: "
+                f"{explain(error)}. Read it as JSON with engine.get(id)."
+            ) from None
+    return build_result(history.run_id, completed.snapshot, entries, output, [])
+
+
+def _pace(connection: Connection, delay: float, or_pause: bool) -> float:
+    shared = min(len(connection.waiting) / _POLLS_PER_SECOND, 5)
+    return delay and max(delay if or_pause else 2, shared)
+
+
+def _is_cancelled_with_no_worker(described: DescribeWorkflowExecutionResponse) -> bool:
+    """Then nothing will close the run for now, and nothing more of it will begin."""
+    task = described.pending_workflow_task
+    return (
+        described.workflow_extended_info.cancel_requested
+        and task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
+        and datetime.now(UTC) - task.scheduled_time.ToDatetime(UTC) > _NO_WORKER_AFTER
+    )

@@ -1,0 +1,70 @@
+"""Continue a failed run under its id, from its last entry."""
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import WorkflowIdReusePolicy
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+from temporalio.service import RPCError, RPCStatusCode
+
+from bide.client.connection import Connection
+from bide.client.outcomes import status_of
+from bide.core.errors import RunConflictError
+from bide.core.messages import Reply
+from bide.core.opening import continuation
+from bide.core.protocol import Pinned, Resumed, Start
+from bide.core.step import Step
+from bide.store.history import History, ask
+from bide.store.sessions import Lease
+
+
+async def retry(connection: Connection, history: History) -> None:
+    described = await history.describe()
+    info = described.workflow_execution_info
+    record = await history.record(info.execution.run_id)
+    if not (record.end and record.end.HasField("workflow_execution_failed_event_attributes")):
+        status = "timed out" if status_of(record) == "failed" else "running" if record.successor else status_of(record)
+        raise RunConflictError(f"Run {history.run_id!r} is {status}, and only a failed run can be retried.")
+    start = await history.start(record.execution)
+    resumed = None
+    if snapshot := record.snapshot:
+        entries = await connection.pages.transcript(snapshot)
+        resumed = Resumed(
+            pinned=await _pinned(history, record.execution, start),
+            snapshot=snapshot,
+            step=Step.after(entries),
+            last_reply=next((each.content for each in reversed(entries) if isinstance(each, Reply)), None),
+            free_iterations=snapshot.iterations,
+            free_tokens=snapshot.usage.total_tokens,
+            retried=True,
+        )
+        if start.session:
+            await Lease(connection.access, connection.client, start.session).rejoin(history.run_id, snapshot.page)
+    request = StartWorkflowExecutionRequest(
+        namespace=connection.client.namespace,
+        identity=connection.client.identity,
+        workflow_id=history.run_id,
+        workflow_type=info.type,
+        task_queue=described.execution_config.task_queue,
+        user_metadata=described.execution_config.user_metadata,
+        input=Payloads(payloads=await history.encode(continuation(start, record.execution, resumed))),
+        workflow_id_reuse_policy=WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
+        # Two retries of one failure are one request, even if the first has already run and failed again.
+        request_id=record.execution,
+    )
+
+    async def launch() -> None:
+        try:
+            await connection.client.workflow_service.start_workflow_execution(request, retry=True)
+        except RPCError as error:
+            if error.status != RPCStatusCode.ALREADY_EXISTS:
+                raise
+
+    await ask(launch)
+
+
+async def _pinned(history: History, execution: str, start: Start) -> Pinned:
+    if start.resumed:
+        return start.resumed.pinned
+    async for event in history.events(execution):
+        if (report := await history.report(event)) and report.pinned:
+            return report.pinned
+    raise RunConflictError(f"The history of run {history.run_id!r} does not show it opening. Start a new run.")

@@ -1,0 +1,30 @@
+"""Make sure that a pause is acted on by one run only: the one that asked, or one rebuilt from its prompts."""
+
+from collections.abc import Sequence
+
+from temporalio.client import Client
+
+from bide.core.errors import InterruptNotPendingError, RunNotFoundError, RunSuspendedError
+from bide.store.history import History
+
+
+async def check_original(client: Client, run_id: str, interrupt_ids: Sequence[str]) -> None:
+    """Raise unless the run that asked has ended, or been forgotten, with these interrupts unanswered."""
+    try:
+        record = await History(client, run_id).record()
+    except RunNotFoundError:
+        return
+    if any((answer := record.ledger.closed.get(each)) and answer.outcome != "withdrawn" for each in interrupt_ids):
+        raise already_answered(run_id)
+    if record.end is None and not record.cancelled:
+        raise RunSuspendedError(
+            f"These prompts are paused in run {run_id!r}, which is still open. Answer it with "
+            f"engine.get({run_id!r}).resume() or reject(), or cancel it first to rebuild from them."
+        )
+
+
+def already_answered(run_id: str) -> InterruptNotPendingError:
+    return InterruptNotPendingError(
+        f"The interrupt in these prompts was already answered in, or taken over by, run {run_id!r}, so rebuilding "
+        "could run one approval twice. Go on from that run's latest prompt."
+    )

@@ -1,0 +1,105 @@
+"""Send payloads that are too large for Temporal to the store, and leave a reference in their place."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TypeVar
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import (
+    DataConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    ExternalStorage,
+    PayloadCodec,
+    StorageDriver,
+    StorageDriverClaim,
+    StorageDriverRetrieveContext,
+    StorageDriverStoreContext,
+    StorageDriverWorkflowInfo,
+)
+
+from bide.core.errors import ConfigurationError, UnavailableError
+from bide.core.payloads import JsonConverter
+from bide.store.sql import Store
+
+T = TypeVar("T")
+
+logger = logging.getLogger("bide")
+
+# At the SDK's 256 KiB, a few dozen middling values in one workflow task break the server's 4 MB limit.
+OFFLOAD_BYTES = 32 * 1024
+
+
+_owner: ContextVar[str | None] = ContextVar("owner", default=None)
+
+
+@contextmanager
+def owned_by(run_id: str | None) -> Iterator[None]:
+    """Name the run that values are stored for, where the SDK does not. Prune goes by it."""
+    token = _owner.set(run_id)
+    try:
+        yield
+    finally:
+        _owner.reset(token)
+
+
+class Access:
+    """The store as one side uses it. A worker waits out an outage; a client is told at once."""
+
+    def __init__(self, store: Store | None, *, patient: bool) -> None:
+        self.patient = patient
+        self._store = store
+
+    async def __call__(self, work: Callable[[Store], Awaitable[T]]) -> T:
+        if self._store is None:
+            raise ConfigurationError(
+                "This needs the store, which holds sessions and values over 32 KiB, and this engine has none. "
+                "Pass store= or set BIDE_STORE to the URL that the workers use."
+            )
+        delay = 0.1
+        while True:
+            try:
+                return await work(self._store)
+            except UnavailableError as error:
+                if not self.patient:
+                    raise
+                logger.warning("%s Trying again in %.1f s.", error, delay)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, 3)
+
+
+class _Driver(StorageDriver):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def name(self) -> str:
+        return "bide"
+
+    async def store(self, context: StorageDriverStoreContext, payloads: Sequence[Payload]) -> list[StorageDriverClaim]:
+        owner = context.target.id if isinstance(context.target, StorageDriverWorkflowInfo) else _owner.get()
+        values = [payload.SerializeToString(deterministic=True) for payload in payloads]
+        keys = await self._access(lambda store: store.put(values, run_id=owner or ""))
+        return [StorageDriverClaim({"key": key}) for key in keys]
+
+    async def retrieve(
+        self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
+    ) -> list[Payload]:
+        values = await self._access(lambda store: store.get([claim.claim_data["key"] for claim in claims]))
+        return [Payload.FromString(value) for value in values]
+
+
+def with_store(converter: DataConverter, access: Access, codec: PayloadCodec | None) -> DataConverter:
+    """A converter that also reads and writes large values, and encrypts if given a codec."""
+    converter = replace(
+        converter, external_storage=ExternalStorage([_Driver(access)], payload_size_threshold=OFFLOAD_BYTES)
+    )
+    if codec is None:
+        return converter
+    return replace(converter, payload_codec=codec, failure_converter_class=DefaultFailureConverterWithEncodedAttributes)
+
+
+def data_converter(access: Access, codec: PayloadCodec | None) -> DataConverter:
+    return with_store(DataConverter(payload_converter_class=JsonConverter), access, codec)

@@ -1,0 +1,182 @@
+"""Open interrupts and bring each to its verdict. Only the root run judges; a subagent passes its asks up."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+from temporalio.exceptions import FailureError
+
+from bide.core import visibility
+from bide.core.errors import BideError
+from bide.core.events import AnswerEvent, InterruptEvent
+from bide.core.interrupts import Answer, AnswerSignal, Interrupt, Ledger, Outcome
+from bide.core.journal import Journal
+from bide.core.limits import LONGEST_WAIT
+from bide.core.markdown import plain
+from bide.core.protocol import Ask
+from bide.workflows import display
+from bide.workflows.board import Board
+from bide.workflows.dispatch import Dispatcher
+
+
+@dataclass
+class _Wait:
+    ask: Ask
+    verdict: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
+    timer: asyncio.Task[None] | None = None
+    contested: bool = False
+    """An answer reached the workflow after the deadline, and only the history can tell whether it was in time."""
+
+
+class Inbox:
+    def __init__(self, journal: Journal, board: Board, dispatcher: Dispatcher) -> None:
+        self.ledger = Ledger(workflow.info().workflow_id)
+        self._journal, self._board, self._dispatcher = journal, board, dispatcher
+        self._is_root = journal.start.parent is None
+        self._waits: dict[str, _Wait] = {}
+        self._signals_out = asyncio.Semaphore(8)
+        self._tasks: list[asyncio.Task[None]] = []
+        board.before_sending = self._show
+        for call in journal.step.open.values():
+            if call.pause and call.waiting:  # Carried over by continue-as-new, and known to all already.
+                self._track(self._own(call.pause.interrupt))
+        self._shown: list[str] | None = None if self.ledger.open else []
+        self._asking = self._shown
+
+    def open(self, interrupt: Interrupt) -> None:
+        ask = self._own(interrupt)
+        self._track(ask)
+        self._announce(ask)
+
+    def take(self, ask: Ask) -> None:
+        """Accept a subagent's interrupt."""
+        ask.notify += self._own(ask.interrupt).notify
+        if self._is_root:
+            self._track(ask)
+            self._tasks.append(asyncio.create_task(self._answer_subagent(ask)))
+        self._announce(ask)
+
+    def is_open(self, interrupt_id: str) -> bool:
+        wait = self._waits.get(interrupt_id)
+        return wait is not None and not wait.verdict.done() and not wait.contested
+
+    async def verdict(self, interrupt_id: str) -> Answer:
+        wait = self._waits[interrupt_id]
+        if self._is_root and not wait.verdict.done():
+            wait.timer = asyncio.create_task(self._expire(wait))
+            self._board.schedule()
+        answer = await wait.verdict
+        del self._waits[interrupt_id]
+        return answer
+
+    def receive(self, outcome: Outcome, payload: Any) -> None:
+        """Judge a signal. One that is malformed, late or wrong changes nothing."""
+        with suppress(ValidationError, BideError):
+            signal = AnswerSignal.model_validate(payload)
+            interrupt = self.ledger.open.get(signal.interrupt_id)
+            if interrupt is None or not self.is_open(interrupt.id):
+                return
+            if interrupt.is_due(workflow.now()):
+                self._waits[interrupt.id].contested = True
+                self._tasks.append(asyncio.create_task(self._consult_history(interrupt)))
+            else:
+                self.decide(self.ledger.judge(outcome, signal, workflow.now()))
+
+    def withdraw(self, interrupt_ids: list[str]) -> None:
+        for interrupt_id in interrupt_ids:
+            self._end(interrupt_id, "withdrawn")
+        if interrupt_ids and not self._is_root:
+            self._board.bulletin().withdrawn += interrupt_ids
+
+    def withdraw_all(self) -> None:
+        self.withdraw(list(self._waits))
+
+    def decide(self, answer: Answer) -> bool:
+        wait = self._waits.get(answer.interrupt_id)
+        if wait is None or wait.verdict.done():
+            return False
+        wait.verdict.set_result(answer)
+        if wait.timer and wait.timer is not asyncio.current_task():
+            wait.timer.cancel()
+        if self.ledger.close(answer):
+            self._board.notify(wait.ask.notify, AnswerEvent.of(wait.ask.interrupt, answer))
+            self._board.schedule()
+        return True
+
+    def _own(self, interrupt: Interrupt) -> Ask:
+        pinned = self._journal.pinned
+        notify = [self._journal.start.agent] if pinned and pinned.notify else []
+        return Ask(interrupt=interrupt, workflow_id=workflow.info().workflow_id, notify=notify)
+
+    def _track(self, ask: Ask) -> None:
+        self._waits[ask.interrupt.id] = _Wait(ask)
+        if self._is_root:
+            self.ledger.open[ask.interrupt.id] = ask.interrupt
+
+    def _announce(self, ask: Ask) -> None:
+        interrupt = ask.interrupt
+        if not self._is_root:
+            self._board.relay(ask)
+            return
+        self._board.opened(interrupt)
+        self._board.notify(
+            ask.notify, InterruptEvent(agent=interrupt.agent, run_id=interrupt.run_id, interrupt=interrupt)
+        )
+        if self._dispatcher.stopping:
+            self._end(interrupt.id, "withdrawn")
+
+    def _end(self, interrupt_id: str, outcome: Outcome) -> None:
+        answer = Answer(interrupt_id=interrupt_id, outcome=outcome, at=workflow.now())
+        if self.decide(answer) and self._is_root:
+            self._board.closed(answer)
+
+    async def _expire(self, wait: _Wait) -> None:
+        """Every wait has a timer, deadline or not, because that is where the UI shows its reason."""
+        interrupt = wait.ask.interrupt
+        left = (interrupt.expires_at - workflow.now()).total_seconds() if interrupt.expires_at else LONGEST_WAIT
+        self._dispatcher.events += 4
+        await workflow.sleep(max(left, 0.001), summary=plain(interrupt.reason))
+        if not wait.contested:
+            self._end(interrupt.id, "expired")
+
+    async def _consult_history(self, interrupt: Interrupt) -> None:
+        task = self._dispatcher.task(interrupt_ids=[interrupt.id])
+        try:
+            report = await self._dispatcher.ensure("read_verdict", "was the answer in time?", task)
+        except BideError as error:
+            await self._dispatcher.stop(error)
+            self.withdraw_all()
+            return
+        if report.answer:
+            self.decide(report.answer)
+        else:
+            self._end(interrupt.id, "expired")
+
+    async def _answer_subagent(self, ask: Ask) -> None:
+        answer = await self.verdict(ask.interrupt.id)
+        if answer.outcome != "withdrawn":
+            async with self._signals_out:
+                with suppress(FailureError):  # It has ended, and its parent reports that.
+                    await workflow.get_external_workflow_handle(ask.workflow_id).signal("verdict", answer)
+
+    def _show(self) -> None:
+        self._tasks = [task for task in self._tasks if not task.done()]
+        interrupts = list(self.ledger.open.values())
+        if (ids := list(self.ledger.open)) == self._shown:
+            return
+        self._shown = ids
+        agent = self._journal.start.agent
+        workflow.set_current_details(display.details(agent, interrupts))
+        workflow.upsert_memo({"waiting for": display.waiting(interrupts) or None})
+        names = sorted({visibility.escape(each.agent) for each in interrupts} - {visibility.escape(agent)})
+        asking = [visibility.escape(agent), *names[:20]] if interrupts else []
+        if asking != self._asking:
+            self._asking = asking
+            workflow.upsert_search_attributes(
+                [visibility.STATUS.value_set("interrupted"), visibility.ASKING.value_set(asking)]
+                if asking
+                else [visibility.STATUS.value_unset(), visibility.ASKING.value_unset()]
+            )

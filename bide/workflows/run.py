@@ -1,0 +1,302 @@
+"""The run loop: call the model, settle its tool calls, and repeat until it has answered.
+
+Stored histories replay against this package. Guard any change to the commands that it issues, or to
+their order, with `workflow.patched`.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from pydantic import ValidationError
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ActivityError, CancelledError, FailureError
+
+from bide.core import visibility
+from bide.core.errors import BideError
+from bide.core.events import EndEvent
+from bide.core.interrupts import SIGNALS, Answer
+from bide.core.journal import LIVE, Journal
+from bide.core.markdown import plain
+from bide.core.messages import Content, Reply, Turn, Usage, UserMessage
+from bide.core.opening import continuation, past_entries, rebuilt_interrupts
+from bide.core.payloads import to_failure
+from bide.core.protocol import (
+    NOTE,
+    WORKFLOW,
+    Bulletin,
+    Completed,
+    Excerpt,
+    ExcerptRequest,
+    Note,
+    Pinned,
+    Report,
+    Resumed,
+    Sent,
+    Snapshot,
+    Start,
+)
+from bide.workflows import display
+from bide.workflows.allowance import Allowance
+from bide.workflows.board import Board
+from bide.workflows.calls import Calls
+from bide.workflows.dispatch import Dispatcher, Plan, Stopped, error_of
+from bide.workflows.inbox import Inbox
+from bide.workflows.subagents import Subagents
+
+# An execution this long is continued as new, far below the server's limits, so that replay stays quick.
+_MAX_EVENTS = 2_000
+_MAX_BYTES = 4_000_000
+# A transcript under this size travels whole in the result, so that short runs never touch the store.
+_MAX_UNSEALED_BYTES = 16_000
+
+
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class AgentRun:
+    _pinned: Pinned
+    _calls: Calls
+    _allowance: Allowance
+
+    @workflow.init
+    def __init__(self, *args: Any) -> None:
+        self._malformed: BideError | None = None
+        try:
+            self._start = Start.checked(args[0] if len(args) == 1 else None)
+        except BideError as error:
+            self._start, self._malformed = Start(agent="?"), error
+        self._journal = LIVE[workflow.info().run_id] = Journal(self._start, workflow.info().run_id, workflow.now())
+        self._dispatcher = Dispatcher(self._journal)
+        self._board = Board(self._journal, self._usage)
+        self._inbox = Inbox(self._journal, self._board, self._dispatcher)
+        self._subagents = Subagents(self._journal, self._dispatcher, self._inbox)
+        self._sent: list[Content] = list(self._start.resumed.sent) if self._start.resumed else []
+        self._changed = asyncio.Event()
+        self._closing = False
+        self._told_tokens = 0
+
+    @workflow.run
+    async def run(self, *args: Any) -> Completed:
+        if self._malformed:
+            raise to_failure(self._malformed)
+        # The loop is never cancelled outright: it is asked to stop, so that every call still gets its result.
+        work = asyncio.create_task(self._run_to_the_end())
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            await self._stop()
+            return await work
+
+    async def _run_to_the_end(self) -> Completed:
+        try:
+            await self._open()
+            while True:
+                await self._settle_calls()
+                if self._journal.step.finished and not self._sent:
+                    await self._save()
+                    if not self._sent and not self._dispatcher.stopping:
+                        return await self._complete()
+                await self._call_model()
+        except BideError as error:
+            failure = error
+        raise await self._fail(failure)
+
+    async def _open(self) -> None:
+        start, journal = self._start, self._journal
+        self._list_run()
+        if not start.resumed or (start.resumed.retried and start.session):
+            past, asked = past_entries(start), rebuilt_interrupts(start)
+            rebuild = {"interrupt_ids": [each.id for each in asked], "rebuilt_from": asked[0].run_id} if asked else {}
+            plan = Plan("open_run", plain(start.agent), inline=True)
+            report = await self._call(plan, **rebuild)
+            if report.pinned and not start.resumed:
+                journal.open(report.pinned, report.page, report.base or 0, report.doubts or {})
+                for entry in (*report.entries, *past):
+                    journal.recall(entry)
+        assert journal.pinned is not None
+        self._pinned = journal.pinned
+        self._allowance = Allowance(journal, self._pinned, start.resumed)
+        self._calls = Calls(
+            journal, self._pinned, self._dispatcher, self._board, self._inbox, self._subagents, self._changed.set
+        )
+        if start.message:
+            journal.append(UserMessage(content=start.message, turn=Turn(id=journal.turn, timestamp=workflow.now())))
+        elif not start.resumed:
+            for pause in [call.pause for call in journal.step.open.values() if call.pause]:
+                self._calls.reopen(pause)
+
+    async def _call_model(self) -> None:
+        journal = self._journal
+        if error := self._dispatcher.stopping:
+            raise error
+        if not self._sent:  # A message that was accepted gets its model call, whatever the limits say.
+            self._allowance.check(self._usage().total_tokens)
+        if self._is_outgrown():
+            await self._save()
+            await self._board.flush()
+            if self._is_outgrown():  # Unless it was cancelled meanwhile.
+                self._continue_as_new([])
+        if (failed := journal.step.conclusion) and failed.error and not journal.step.made_calls:
+            journal.append(UserMessage(content=f"That was not accepted. {failed.problem} Please answer again."))
+        self._hear_messages()
+        summary = plain(", ".join(self._start.model or ()) or self._pinned.model)
+        plan = Plan("call_model", summary, self._pinned.inline, timeout=3600, attempts=self._pinned.model_attempts)
+        for entry in (await self._call(plan)).entries:
+            if isinstance(entry, Reply):
+                self._calls.give_keys(entry)
+            journal.append(entry)
+        self._tell_parent_of_spending()
+
+    async def _settle_calls(self) -> None:
+        """Run the open calls side by side. Whenever only answers can move them, say so."""
+        budget = self._allowance.tokens_left(self._usage().total_tokens)
+        tasks = [asyncio.create_task(self._calls.settle(call, budget)) for call in self._journal.step.open.values()]
+        for task in tasks:
+            task.add_done_callback(lambda _: self._changed.set())
+        announced: list[str] = []
+        while tasks := [task for task in tasks if not task.done() or task.result()]:
+            self._changed.clear()
+            waiting = [] if self._dispatcher.stopping else self._calls.waiting_on()
+            try:
+                if waiting and (waiting != announced or self._is_outgrown()):
+                    await self._park(announced := waiting)
+                    continue
+                if self._subagents.running and not self._dispatcher.stopping:
+                    self._allowance.check_tokens(self._usage().total_tokens)
+                await self._changed.wait()
+            except BideError as error:
+                await self._stop(error)
+
+    async def _park(self, waiting: list[str]) -> None:
+        # Saving also lets a request to cancel arrive first, which continue-as-new would drop.
+        await self._save(always=self._is_outgrown())
+        self._board.parked(waiting, self._snapshot())
+        await self._board.flush()
+        if self._is_outgrown() and waiting == self._calls.waiting_on():
+            self._continue_as_new(waiting)
+
+    async def _complete(self) -> Completed:
+        conclusion = self._journal.step.conclusion
+        content, output = self._journal.last_reply, conclusion.output if conclusion else None
+        await self._close(self._end_event(status="completed", content=content, output=output))
+        return Completed(content=content, output=output, snapshot=self._snapshot())
+
+    async def _fail(self, error: BideError) -> FailureError:
+        cancelled = workflow.cancellation_reason() is not None
+        self._closing = self._board.note().closing = True
+        await self._stop(error)
+        if self._journal.pinned:
+            self._hear_messages()
+            with suppress(BideError):
+                await self._save()
+            self._board.note().snapshot = self._snapshot()
+        if self._start.parent:
+            self._board.bulletin()
+        await self._close(self._end_event(status="cancelled" if cancelled else "failed", error=str(error)))
+        if cancelled:
+            return CancelledError("Cancelled")
+        return to_failure(error)
+
+    async def _close(self, end: EndEvent) -> None:
+        if self._journal.pinned and self._journal.pinned.notify:
+            self._board.notify([self._start.agent], end)
+        if self._board.busy and not self._closing:
+            self._closing = self._board.note().closing = True
+        await self._board.flush()
+
+    async def _stop(self, error: BideError | None = None) -> None:
+        await self._dispatcher.stop(error)
+        self._inbox.withdraw_all()
+
+    async def _call(self, plan: Plan, **fields: Any) -> Report:
+        try:
+            return await self._dispatcher.call(plan, self._dispatcher.task(**fields))
+        except (Stopped, ActivityError) as failure:
+            error = self._dispatcher.stopping or (error_of(failure) if isinstance(failure, ActivityError) else None)
+        assert error is not None
+        raise error
+
+    async def _save(self, *, always: bool = False) -> None:
+        """Move the transcript to the store if a session needs it there, or if it is too long to pass around."""
+        if always or self._journal.unsealed_bytes > (0 if self._start.session else _MAX_UNSEALED_BYTES):
+            task = self._dispatcher.task()
+            report = await self._dispatcher.ensure("save_transcript", "save", task)
+            assert report.page is not None
+            self._journal.seal(report.page, task.at.count)
+
+    def _is_outgrown(self) -> bool:
+        grown = self._dispatcher.events > _MAX_EVENTS or self._journal.bytes_written > _MAX_BYTES
+        return grown and not self._dispatcher.stopping and not self._subagents.running
+
+    def _continue_as_new(self, waiting: list[str]) -> NoReturn:
+        snapshot, allowance = self._snapshot(), self._allowance
+        resumed = Resumed(
+            pinned=self._pinned,
+            snapshot=snapshot,
+            step=self._journal.step,
+            sent=self._sent,
+            corrections=self._journal.corrections,
+            free_iterations=allowance.free_iterations,
+            free_tokens=allowance.free_tokens,
+            last_reply=self._journal.last_reply if waiting else None,
+        )
+        # The note lets a client see and answer the open interrupts before any worker takes up the new execution.
+        note = Note(opened=list(self._inbox.ledger.open.values()), parked=waiting or None, snapshot=snapshot)
+        workflow.continue_as_new(continuation(self._start, workflow.info().run_id, resumed), memo={NOTE: note})
+
+    def _hear_messages(self) -> None:
+        for content in self._sent:
+            self._journal.append(UserMessage(content=content))
+        self._sent.clear()
+
+    def _tell_parent_of_spending(self) -> None:
+        """Often enough for a shared budget to hold, and seldom enough for the parent's history."""
+        parent, spent = self._start.parent, self._usage().total_tokens if self._start.parent else 0
+        if parent and parent.budget is not None and spent - self._told_tokens > parent.budget // 100:
+            self._told_tokens = spent
+            self._board.bulletin()
+
+    def _list_run(self) -> None:
+        """A plain Temporal client starts a run without the attributes that the inbox lists it by."""
+        start = self._start
+        workflow.set_current_details(display.details(start.agent, []))
+        if workflow.info().typed_search_attributes.get(visibility.AGENT) is None:
+            pairs = visibility.attributes(start.agent, start.user_id, start.labels or {})
+            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in pairs])
+
+    def _usage(self) -> Usage:
+        return self._subagents.usage()
+
+    def _snapshot(self) -> Snapshot:
+        return self._journal.snapshot(workflow.now(), self._usage())
+
+    def _end_event(self, **fields: Any) -> EndEvent:
+        own, parent = workflow.info().workflow_id, self._start.parent
+        root_id, subagent = (parent.root_id, own) if parent else (own, None)
+        return EndEvent(agent=self._start.agent, run_id=root_id, subagent=subagent, usage=self._usage(), **fields)
+
+    @workflow.signal(dynamic=True)
+    def signal(self, name: str, args: Sequence[RawValue]) -> None:
+        """Answers are signals, because an update hangs while no worker is up. A malformed one is ignored."""
+        self._dispatcher.events += 4
+        self._changed.set()
+        if len(args) != 1:
+            return
+        self._journal.bytes_written += len(args[0].payload.data)
+        payload = workflow.payload_converter().from_payload(args[0].payload)
+        with suppress(ValidationError):
+            if name in SIGNALS:
+                self._inbox.receive(SIGNALS[name], payload)
+            elif name == "send" and not self._closing:
+                self._sent.append(Sent.model_validate(payload).message)
+            elif name == "bulletin":
+                self._subagents.hear(Bulletin.model_validate(payload))
+                self._tell_parent_of_spending()
+            elif name == "verdict" and self._start.parent:
+                self._inbox.decide(Answer.model_validate(payload))
+
+    @workflow.query
+    def excerpt(self, request: ExcerptRequest) -> Excerpt:
+        """For a worker that runs one of this run's activities and lacks part of the transcript."""
+        return self._journal.excerpt(request)
