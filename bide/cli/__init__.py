@@ -1,1 +1,5 @@
-"""The command line."""
+"""The `bide` command."""
+
+from bide.cli.commands import main
+
+__all__ = ["main"]

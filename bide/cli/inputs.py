@@ -1,0 +1,85 @@
+"""Read what a person types or pipes in: text, JSON, pairs, and an answer whose meaning depends on its question."""
+
+import json
+import math
+from contextlib import suppress
+from typing import IO, Any
+
+import click
+
+_TRUTHS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
+
+
+def read_text(file: IO[bytes]) -> str:
+    data = file.read()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise click.UsageError(f"{file.name} is not Unicode text (byte {error.start}). Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def given(text: str | None, file: IO[bytes] | None, option: str) -> str | None:
+    """The text of an option that also has a `-file` form."""
+    if file is None:
+        return text
+    if text is not None:
+        raise click.UsageError(f"Give {option} or {option}-file, not both.")
+    if not (text := read_text(file)):
+        raise click.UsageError(f"{file.name} is empty. If you mean an empty text, pass {option} ''.")
+    return text
+
+
+def parse_json(text: str, option: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(
+            f"""{option} is not JSON: {error}. In a shell, quote it like '{{"name": "text"}}'."""
+        ) from None
+
+
+def json_object(text: str | None, option: str) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    if not isinstance(value := parse_json(text, option), dict):
+        raise click.UsageError(f"""{option} takes a JSON object, like '{{"name": "text"}}'.""")
+    return value
+
+
+def pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    found: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name and equals) or found.setdefault(name, value) != value:
+            raise click.BadParameter(f"write NAME=VALUE, with each name once, not {text!r}.")
+    return found or None
+
+
+def answer_value(text: str, schema: dict[str, Any]) -> Any:
+    """The first reading of the text that fits the schema: for a question that asks for text, the text as typed."""
+    from bide.core.interrupts import schema_problem
+
+    as_json, is_text = [], schema.get("type") == "string"
+    with suppress(click.UsageError):
+        as_json.append(parse_json(text, "--value"))
+    readings = [text, *as_json] if is_text else [*as_json, text]
+    if (word := text.strip().lower()) in _TRUTHS:
+        readings.append(_TRUTHS[word])
+    for reading in readings:
+        if schema_problem(reading, schema) is None:
+            return reading
+    # Nothing fits, and the complaint should be about the reading that was meant.
+    return parse_json(text, "--value") if text.lstrip().startswith(("{", "[")) and not is_text else readings[0]
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no finite number")
+    return number
+
+
+def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(items)) < len(items):
+        raise ValueError("an object has the same name twice")
+    return found

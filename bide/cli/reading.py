@@ -1,0 +1,135 @@
+"""`bide runs`, `pending` and `show`: look at runs, with no worker needed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+import click
+from temporalio.api.enums.v1 import PendingWorkflowTaskState
+
+from bide.cli import story
+from bide.cli.exits import FAILED
+from bide.cli.terminal import field, json_line, moment, remark, table, visible
+from bide.client.engine import Engine
+from bide.client.run import Run
+from bide.core.errors import BideError
+from bide.core.interrupts import Interrupt
+from bide.core.messages import text_of
+from bide.core.results import RunInfo
+from bide.store.history import History
+
+T = TypeVar("T")
+
+_TABLE_ROWS = 50
+_PATIENCE = timedelta(seconds=3)
+
+
+async def runs(engine: Engine, limit: int | None, as_json: bool, **filters: Any) -> None:
+    def row(run: RunInfo) -> list[str]:
+        return [
+            run.id,
+            run.status,
+            moment(run.started_at),
+            run.agent or "",
+            run.user_id or "",
+            story.labels(run.labels),
+        ]
+
+    headers = ["RUN", "STATUS", "STARTED", "AGENT", "USER", "LABELS"]
+    await _list(engine.runs(**filters), limit, as_json, headers, row, "No runs match.")
+
+
+async def pending(engine: Engine, limit: int | None, as_json: bool, **filters: Any) -> None:
+    def row(each: Interrupt) -> list[str]:
+        since, expires = moment(each.created_at), moment(each.expires_at) if each.expires_at else ""
+        wants, labels = story.call(each.tool, each.arguments), story.labels(each.labels)
+        return [each.run_id, each.id, since, each.agent, wants, each.reason, expires, each.user_id or "", labels]
+
+    headers = ["RUN", "INTERRUPT", "SINCE", "AGENT", "WANTS", "REASON", "EXPIRES", "USER", "LABELS"]
+    await _list(engine.pending(**filters), limit, as_json, headers, row, "Nothing is waiting.")
+
+
+async def show(engine: Engine, run_id: str, follow: bool, as_json: bool) -> int:
+    run = engine.get(run_id)
+    if not as_json:
+        await _introduce(History(engine.client, run.id))
+    narrator, status = story.Narrator(), None
+    with minding_workers(engine, run):
+        try:
+            async for event in run.events(follow=follow):
+                (json_line if as_json else narrator.tell)(event)
+                if event.type == "end" and not event.subagent:
+                    status = event.status
+        finally:
+            narrator.end_line()
+    if status is None and not as_json:
+        state = await run.state()
+        field("status", state.status)
+        for interrupt in state.interrupts:
+            story.question(interrupt)
+    return FAILED if follow and status != "completed" else 0
+
+
+@contextmanager
+def minding_workers(engine: Engine, run: Run) -> Iterator[None]:
+    """While a person waits for a run, tell them once if no worker takes it up."""
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(_PATIENCE.total_seconds())
+            with suppress(BideError):
+                described = await History(engine.client, run.id).describe()
+                task, queue = described.pending_workflow_task, described.execution_config.task_queue.name
+                is_untaken = task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
+                if is_untaken and datetime.now(UTC) - task.scheduled_time.ToDatetime(UTC) > _PATIENCE / 2:
+                    remark(
+                        f"No worker on task queue {queue!r} has taken the run. Start one with `bide dev` or "
+                        "`bide worker`. Ctrl-C stops the waiting, not the run."
+                    )
+                    return
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watching.cancel()
+
+
+async def _introduce(history: History) -> None:
+    start = await history.start(await history.latest())
+    facts = {"run": history.run_id, "agent": start.agent, "user id": start.user_id, "session": start.session}
+    for name, value in {**facts, "labels": story.labels(start.labels or {})}.items():
+        if value:
+            field(name, visible(value))
+    click.echo()
+    if start.earlier:
+        start = await history.start(start.earlier[0])
+    if message := start.message or (start.prompts[-1].content if start.prompts else None):
+        field("user:", text_of(message))
+
+
+async def _list(
+    found: AsyncIterator[T],
+    limit: int | None,
+    as_json: bool,
+    headers: Sequence[str],
+    row: Callable[[T], list[str]],
+    if_none: str,
+) -> None:
+    limit, count, rows, more = limit or (None if as_json else _TABLE_ROWS), 0, [], False
+    async for each in found:
+        if more := count == limit:
+            break
+        count += 1
+        if as_json:
+            json_line(each)
+        else:
+            rows.append(row(each))
+    if rows:
+        table(headers, rows, whole=3)
+    if more:
+        remark(f"There are more than these {limit}. Raise --limit, or add a filter.")
+    elif not count and not as_json:
+        remark(if_none)

@@ -1,0 +1,104 @@
+"""Write to a terminal or a pipe, so that text from users, tools and models stays text."""
+
+import json
+import logging
+import shutil
+import sys
+import unicodedata
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+_HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they move nothing.
+_NARROWEST_COLUMN = 14
+
+
+def visible(text: str, keep: str = "") -> str:
+    """The text with whatever a terminal would obey or hide spelled as an escape, but for the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in _HIDDEN and c not in keep + _JOINERS else c for c in text
+    )
+
+
+def block(text: str, indent: int = 0) -> str:
+    """Text of several lines. Indented, no line of it can pass for one of ours."""
+    return visible(text.replace("\r\n", "\n"), keep="\n\t").replace("\n", "\n" + " " * indent)
+
+
+def say(text: str) -> None:
+    click.echo(visible(text))
+
+
+def remark(text: str) -> None:
+    """For the person, so it stays out of a pipe."""
+    click.echo(block(text, 2), err=True)
+
+
+def field(label: str, text: str, width: int = 11) -> None:
+    click.echo(click.style(visible(label).ljust(width - 1), bold=True) + " " + block(text, width))
+
+
+def json_line(value: Any) -> None:
+    from pydantic_core import to_jsonable_python
+
+    click.echo(json.dumps(to_jsonable_python(value)))  # All ASCII, so it is safe on a terminal too.
+
+
+def literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def moment(at: datetime) -> str:
+    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], *, whole: int) -> None:
+    """The first `whole` columns are never cut or wrapped. Where that leaves no room, each row becomes a list."""
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    filled = [index for index in range(len(headers)) if any(row[index] for row in rows)]
+    titles, *cells = ([visible(row[index]) for index in filled] for row in (headers, *rows))
+    widths = [max(map(cell_len, column)) for column in zip(titles, *cells, strict=True)]
+    least = [
+        width if index < whole else min(width, _NARROWEST_COLUMN) for index, width in zip(filled, widths, strict=True)
+    ]
+    gaps = 2 * (len(titles) - 1)
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sum(widths) + gaps
+    if sum(least) + gaps > room:
+        for row in cells:
+            for title, cell in zip(titles, row, strict=True):
+                if cell:
+                    field(title, cell)
+            click.echo()
+        return
+    while sum(widths) + gaps > room:
+        widths[max((i for i, width in enumerate(widths) if width > least[i]), key=widths.__getitem__)] -= 1
+    columns = (Column(title, width=width, overflow="fold") for title, width in zip(titles, widths, strict=True))
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    console = Console(width=room, height=25)
+    with console.capture() as drawn:
+        console.print(grid)
+    click.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+
+
+class _LogLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return block(super().format(record), 2)
+
+
+def log_to_stderr(level: str) -> None:
+    """Unless the user's module has set up logging of its own."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogLines("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("bide").setLevel(level.upper())
