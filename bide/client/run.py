@@ -1,11 +1,12 @@
 """A handle on one run. It holds no state, so any process can get one by id, and none of it needs a worker."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Generic
 
 from bide.agents.schemas import Shape
 from bide.client import answering, outcomes, retrying
 from bide.client.connection import Connection
+from bide.client.events import events
 from bide.core.errors import RunConflictError
 from bide.core.events import Event
 from bide.core.messages import File, Image, Text
@@ -63,9 +64,12 @@ class Run(Generic[OutputT]):
         """Continue a failed run under its id. No finished call runs again, and its limits start afresh."""
         await retrying.retry(self._connection, self._history)
 
-    def events(self, after: str | None = None) -> AsyncIterator[Event]:
-        """All that happens in the run, from its start or from the event whose cursor is `after`, to its end."""
-        raise NotImplementedError
+    def events(self, after: str | None = None, *, follow: bool = True) -> AsyncGenerator[Event, None]:
+        """All that happens in the run, from its start or from the event whose cursor is `after`, to its end.
+
+        With `follow=False`, only what has happened so far.
+        """
+        return events(self._connection.client, self.id, self._shape, after, follow=follow)
 
     async def _outcome(self, *, or_pause: bool) -> RunResult[OutputT]:
         just_started, self._just_started = self._just_started, False

@@ -20,14 +20,19 @@ class _Event(Data):
     """The Workflow ID of the subagent that this comes from. It tells parallel calls of one agent apart."""
 
 
-class TextEvent(_Event):
+class _ReplyEvent(_Event):
+    reply_id: str = ""
+    """The same for all events of one reply, and of its failed attempts."""
+
+
+class TextEvent(_ReplyEvent):
     """A new piece of a reply."""
 
     type: Literal["text"] = "text"
     text: str
 
 
-class OutputEvent(_Event):
+class OutputEvent(_ReplyEvent):
     """The typed answer so far, as plain JSON. Only one that is `final` has been validated."""
 
     type: Literal["output"] = "output"
@@ -35,8 +40,8 @@ class OutputEvent(_Event):
     final: bool = False
 
 
-class RestartEvent(_Event):
-    """Discard the reply in progress: its model call failed."""
+class RestartEvent(_ReplyEvent):
+    """Discard the text and output given so far under this `reply_id`: they are not what the run kept."""
 
     type: Literal["restart"] = "restart"
 
@@ -84,10 +89,11 @@ class AnswerEvent(_Event):
     arguments: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, interrupt: Interrupt, answer: Answer) -> Self:
+    def of(cls, interrupt: Interrupt, answer: Answer, subagent: str | None = None) -> Self:
         return cls(
             agent=interrupt.agent,
             run_id=interrupt.run_id,
+            subagent=subagent,
             tool=interrupt.tool,
             shown=interrupt.arguments,
             arguments={**interrupt.arguments, **(answer.edit or {})} if answer.outcome == "approved" else None,
@@ -104,7 +110,7 @@ class CompactionEvent(_Event):
 
 
 class EndEvent(_Event):
-    """The run's last event."""
+    """The root run's last event. `output` is an instance where the reader knows its type, as in a result."""
 
     type: Literal["end"] = "end"
     status: Literal["completed", "failed", "cancelled"]

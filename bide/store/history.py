@@ -1,18 +1,19 @@
 """Read what Temporal has recorded of a run. None of this needs a worker."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from temporalio.api.common.v1 import Payload, WorkflowExecution
-from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.enums.v1 import HistoryEventFilterType, PendingWorkflowTaskState
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice import v1 as service
 from temporalio.client import Client
-from temporalio.converter import WorkflowSerializationContext
+from temporalio.converter import ActivitySerializationContext, WorkflowSerializationContext
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -33,10 +34,12 @@ _PASSING = {
     RPCStatusCode.ABORTED,
     RPCStatusCode.RESOURCE_EXHAUSTED,
 }
-_ENDS = {f"workflow_execution_{how}_event_attributes" for how in ("completed", "failed", "canceled", "terminated")} | {
+ENDS = {f"workflow_execution_{how}_event_attributes" for how in ("completed", "failed", "canceled", "terminated")} | {
     "workflow_execution_timed_out_event_attributes",
     "workflow_execution_continued_as_new_event_attributes",
 }
+_ACTIVITY_ENDS = {f"activity_task_{how}_event_attributes" for how in ("completed", "failed", "canceled", "timed_out")}
+_NO_WORKER_AFTER = timedelta(seconds=3)
 
 
 def is_passing(error: RPCError) -> bool:
@@ -65,6 +68,16 @@ def not_found(run_id: str) -> RunNotFoundError:
     return RunNotFoundError(
         f"There is no run {clip(run_id, 200)!r} in this namespace. Check the id against engine.runs() or `bide runs`. "
         "Temporal forgets a finished run when the namespace's retention has passed."
+    )
+
+
+def is_cancelled_with_no_worker(described: service.DescribeWorkflowExecutionResponse) -> bool:
+    """Then nothing will close the run for now, and nothing more of it will begin."""
+    task = described.pending_workflow_task
+    return (
+        described.workflow_extended_info.cancel_requested
+        and task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
+        and datetime.now(UTC) - task.scheduled_time.ToDatetime(UTC) > _NO_WORKER_AFTER
     )
 
 
@@ -132,25 +145,38 @@ class History:
 
     async def start(self, execution: str) -> Start:
         """The input of the execution."""
-        first = (await anext(self.pages(execution, maximum_page_size=1)))[0]
-        payloads = first.workflow_execution_started_event_attributes.input.payloads
-        return Start.checked(await self.decode(payloads[0]) if len(payloads) == 1 else None)
+        return Start.checked(await self.input(await self._first(execution)))
 
-    async def report(self, event: HistoryEvent) -> Report | None:
-        """What an activity, regular or inline, reported in this event."""
+    async def input(self, first: HistoryEvent) -> Any:
+        """What an execution was started with, which may be anything."""
+        payloads = first.workflow_execution_started_event_attributes.input.payloads
+        return await self.decode(payloads[0]) if len(payloads) == 1 else None
+
+    async def executions(self) -> list[str]:
+        """The Temporal run ids of the run, oldest first. Retention may have removed all but the last."""
+        latest = await self.latest()
+        fields = await self.input(await self._first(latest))
+        earlier = fields.get("earlier") if isinstance(fields, dict) else None
+        return [*map(str, earlier), latest] if isinstance(earlier, list) else [latest]
+
+    async def report(self, event: HistoryEvent, activity: ActivitySerializationContext | None = None) -> Report | None:
+        """What an activity, regular or inline, reported in this event. A codec may need to know the `activity`."""
         payloads = event.activity_task_completed_event_attributes.result.payloads
         marker = event.marker_recorded_event_attributes
         if marker.marker_name == "core_local_activity" and "result" in marker.details:
             payloads = marker.details["result"].payloads
-        report: Report | None = await self.decode(payloads[0], Report) if payloads else None
+        report: Report | None = await self.decode(payloads[0], Report, activity) if payloads else None
         return report
 
     async def encode(self, value: Any) -> list[Payload]:
         with owned_by(self.run_id):
             return await unwrapped(self.converter.encode([value]))
 
-    async def decode(self, payload: Payload, hint: Any = None) -> Any:
-        return (await unwrapped(self.converter.decode([payload], [hint] if hint else None)))[0]
+    async def decode(
+        self, payload: Payload, hint: Any = None, activity: ActivitySerializationContext | None = None
+    ) -> Any:
+        converter = self.client.data_converter.with_context(activity) if activity else self.converter
+        return (await unwrapped(converter.decode([payload], [hint] if hint else None)))[0]
 
     async def record(self, execution: str = "") -> "Record":
         """Where an execution stands. With none named, where the run does."""
@@ -158,6 +184,9 @@ class History:
         async for event in self.events(record.execution):
             await record.apply(event)
         return await self.record() if record.successor and not execution else record
+
+    async def _first(self, execution: str) -> HistoryEvent:
+        return (await anext(self.pages(execution, maximum_page_size=1)))[0]
 
     async def _ask(self, method: Callable[..., Awaitable[T]], request: Any) -> T:
         return await ask(lambda: method(request, retry=True), self.run_id, patient=self.patient)
@@ -176,7 +205,9 @@ class Record:
         """By the token of each answer: why it changed nothing, or None if it won."""
         self.sent: dict[str, bool] = {}
         """By the token of each message: whether the run accepted it."""
-        self._history = history
+        self.pending: dict[int, ActivitySerializationContext] = {}
+        """The regular activities that have not ended, by the id of the event that scheduled each."""
+        self._history, self._task_queue = history, ""
         self._parked: list[str] = []
 
     @property
@@ -192,15 +223,33 @@ class Record:
     def is_parked(self) -> bool:
         return bool(self._parked) and {each.id for each in self.interrupts}.issuperset(self._parked)
 
+    def activity(self, event: HistoryEvent) -> ActivitySerializationContext | None:
+        """The activity whose result the next event holds, if it holds one."""
+        marker = event.marker_recorded_event_attributes
+        if marker.marker_name == "core_local_activity" and "result" in marker.details:
+            inline = json.loads(marker.details["data"].payloads[0].data)
+            return self._activity(inline["activity_type"], inline["activity_id"], self._task_queue, is_local=True)
+        return self.pending.get(event.activity_task_completed_event_attributes.scheduled_event_id)
+
+    async def report(self, event: HistoryEvent) -> Report | None:
+        """What an activity reported in the next event."""
+        return await self._history.report(event, self.activity(event))
+
     async def apply(self, event: HistoryEvent) -> tuple[Note | None, list[tuple[Interrupt, Answer]]]:
         """Take the next event. Returns the note that it holds, and the interrupts that it closed."""
         kind = event.WhichOneof("attributes")
         note, answers, self.last_event = None, [], event.event_id
         if kind == "workflow_execution_started_event_attributes":
             started = event.workflow_execution_started_event_attributes
-            self.predecessor = started.continued_execution_run_id
+            self.predecessor, self._task_queue = started.continued_execution_run_id, started.task_queue.name
             if self.predecessor and NOTE in started.memo.fields:
                 await self._take_note(started.memo.fields[NOTE])
+        elif kind == "activity_task_scheduled_event_attributes":
+            task = event.activity_task_scheduled_event_attributes
+            name, queue = task.activity_type.name, task.task_queue.name
+            self.pending[event.event_id] = self._activity(name, task.activity_id, queue, is_local=False)
+        elif kind in _ACTIVITY_ENDS:
+            self.pending.pop(getattr(event, kind).scheduled_event_id, None)
         elif kind == "workflow_properties_modified_event_attributes":
             fields = event.workflow_properties_modified_event_attributes.upserted_memo.fields
             if NOTE in fields:
@@ -211,12 +260,23 @@ class Record:
         elif kind == "workflow_execution_cancel_requested_event_attributes":
             self.cancelled = not self.closing
             answers = self._withdrawals(event)
-        elif kind in _ENDS:
+        elif kind in ENDS:
             self.end = event
             answers = [] if self.successor else self._withdrawals(event)
         if self.cancelled and note and note.opened:
             answers = answers + self._withdrawals(event)
         return note, [(interrupt, each) for each in answers if (interrupt := self.ledger.close(each))]
+
+    def _activity(self, name: str, id: str, task_queue: str, *, is_local: bool) -> ActivitySerializationContext:
+        return ActivitySerializationContext(
+            namespace=self._history.client.namespace,
+            workflow_id=self._history.run_id,
+            workflow_type=WORKFLOW,
+            activity_type=name,
+            activity_id=id,
+            activity_task_queue=task_queue,
+            is_local=is_local,
+        )
 
     async def _take_note(self, payload: Payload) -> Note:
         note: Note = await self._history.decode(payload, Note)
