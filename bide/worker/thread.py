@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,11 @@ from bide.activities.registry import Activities
 from bide.core.limits import LONGEST_WAIT
 from bide.workflows.notice import AgentNotice
 from bide.workflows.run import AgentRun
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
 
 WORKFLOWS = (AgentRun, AgentNotice)
 
@@ -47,7 +53,8 @@ class WorkerThread:
 
     def _main(self) -> None:
         try:
-            asyncio.run(self._serve())
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+                runner.run(self._serve())
         except BaseException as error:
             (self._ended if self._ready.done() else self._ready).set_exception(error)
         else:
@@ -79,6 +86,10 @@ class WorkerThread:
             workflows=WORKFLOWS,
             activities=self._activities.definitions(),
             build_id="bide",  # The default is a hash of every loaded module, which takes long to compute.
+            # This runs workflow code on the worker's own loop, not on a pool of threads that fight it for the GIL.
+            # It also turns off the deadlock check, which guards against user code, and the workflow runs none.
+            debug_mode=True,
+            max_workflow_task_external_storage_concurrency=1,
             max_concurrent_activities=_SLOTS,
             max_concurrent_local_activities=_SLOTS,
             # After a worker's death, its runs move to another in this long.
