@@ -1,28 +1,34 @@
 """List runs and open interrupts. Temporal's visibility store finds the runs, and each one's history has the truth."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+import base64
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC
-from typing import Any, get_args
+from typing import Any, Generic, TypeVar, get_args
 from urllib.parse import unquote
 
 from temporalio.api.enums.v1 import WorkflowExecutionStatus as Execution
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.client import Client
 from temporalio.converter import decode_search_attributes
 
 from bide.client.connection import Connection
 from bide.client.outcomes import status_of
 from bide.core import visibility
+from bide.core.data import digest
 from bide.core.errors import ConfigurationError, RunNotFoundError
 from bide.core.interrupts import Interrupt
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW
 from bide.core.results import RunInfo, Status
-from bide.store.history import History, ask
+from bide.store.history import History, Record, ask
 from bide.worker.attributes import are_registered
 
-_PAGE = 100
+T = TypeVar("T", Interrupt, RunInfo)
+
+_BATCH = 100
 _READS_AT_ONCE = 16
 _STATUSES: dict[int, Status] = {
     Execution.WORKFLOW_EXECUTION_STATUS_COMPLETED: "completed",
@@ -43,104 +49,136 @@ _CLAUSES: dict[Status | None, str] = {
 
 @dataclass(frozen=True)
 class Listing:
-    """A filter, and the pages of what it matches. A page's token is empty for the first, and after the last."""
+    """A filter on runs, and the two things that can be listed through it."""
 
     connection: Connection
     agent: str | None = None
     user_id: str | None = None
     labels: Mapping[str, str] | None = None
 
-    async def interrupts(self) -> AsyncIterator[Interrupt]:
-        seen: set[str] = set()  # A run that continues as new meanwhile may be listed twice.
-        token = b""
-        while True:
-            page, token = await self.interrupt_page(token, _PAGE)
-            for interrupt in page:
-                if interrupt.id not in seen:
-                    seen.add(interrupt.id)
-                    yield interrupt
-            if not token:
-                return
+    def interrupts(self) -> "Matches[Interrupt]":
+        """Newest run first."""
 
-    async def interrupt_page(self, token: bytes, runs: int) -> tuple[list[Interrupt], bytes]:
-        """The open interrupts of so many runs, newest run first."""
-        listed, token = await self._page(_CLAUSES["interrupted"], visibility.ASKING.name, token, runs)
-        slots = asyncio.Semaphore(_READS_AT_ONCE)
+        async def read(run: RunInfo, history: History, execution: str) -> list[Interrupt]:
+            interrupts = (await _current(history, execution)).interrupts
+            return [each for each in interrupts if self.agent in (None, run.agent, each.agent)]
 
-        async def read(info: WorkflowExecutionInfo) -> list[Interrupt]:
-            # An answer that no worker has seen yet shows only in the history.
-            history, run = History(self.connection.client, info.execution.workflow_id), _info(info)
-            if not self._matches(run):
-                return []
-            try:
-                async with slots:
-                    record = await history.record(info.execution.run_id)
-                    record = await history.record() if record.successor else record
-            except RunNotFoundError:
-                return []
-            return [each for each in record.interrupts if self.agent in (None, run.agent, each.agent)]
+        return Matches(self, self._query("interrupted", visibility.ASKING.name), read)
 
-        return [each for found in await asyncio.gather(*map(read, listed)) for each in found], token
-
-    async def runs(self, status: Status | None) -> AsyncIterator[RunInfo]:
-        seen: set[str] = set()
-        token = b""
-        while True:
-            page, token = await self.run_page(status, token, _PAGE)
-            for run in page:
-                if run.id not in seen:
-                    seen.add(run.id)
-                    yield run
-            if not token:
-                return
-
-    async def run_page(self, status: Status | None, token: bytes, runs: int) -> tuple[list[RunInfo], bytes]:
+    def runs(self, status: Status | None) -> "Matches[RunInfo]":
         """Open runs first, then the newest."""
         if status not in _CLAUSES:
             raise ConfigurationError(f"status= is one of {', '.join(get_args(Status))}, not {status!r}.")
-        listed, token = await self._page(_CLAUSES[status], visibility.AGENT.name, token, runs)
-        slots = asyncio.Semaphore(_READS_AT_ONCE)
 
-        async def check(info: WorkflowExecutionInfo) -> RunInfo | None:
-            history, run = History(self.connection.client, info.execution.workflow_id), _info(info)
-            if not self._matches(run) or self.agent not in (None, run.agent):
-                return None
-            try:
-                async with slots:
-                    if run.status == "failed" and await history.latest() != info.execution.run_id:
-                        return None  # It was retried.
-                    if run.status == "interrupted":
-                        run.status = status_of(await history.record())
-            except RunNotFoundError:
-                return None
-            return run if status in (None, run.status) else None
+        async def read(run: RunInfo, history: History, execution: str) -> list[RunInfo]:
+            if run.status in ("failed", "cancelled") and await history.latest() != execution:
+                return []  # It was retried or reset, and is listed under its new execution.
+            if run.status == "interrupted":
+                run.status = status_of(await _current(history, execution))
+            return [run] if status in (None, run.status) and self.agent in (None, run.agent) else []
 
-        return [run for run in await asyncio.gather(*map(check, listed)) if run], token
+        return Matches(self, self._query(status, visibility.AGENT.name), read)
 
-    async def _page(
-        self, clause: str, agent_attribute: str, token: bytes, size: int
-    ) -> tuple[list[WorkflowExecutionInfo], bytes]:
-        client = self.connection.client
-        clauses = [f"WorkflowType = '{WORKFLOW}'", clause, *visibility.filters(self.user_id, self.labels)]
+    def _query(self, status: Status | None, agent_attribute: str) -> str:
+        clauses = [f"WorkflowType = '{WORKFLOW}'", _CLAUSES[status], *visibility.filters(self.user_id, self.labels)]
         if self.agent is not None:
             clauses.append(f"{agent_attribute} = '{visibility.escape(self.agent)}'")
-        query = " AND ".join(clauses)
-        if not self.connection.has_attributes and "Bide" in query and not await ask(lambda: are_registered(client)):
+        return " AND ".join(clauses)
+
+
+class Matches(AsyncIterator[T], Generic[T]):
+    """What a listing finds: all of it by iterating, or a page at a time."""
+
+    def __init__(
+        self, listing: Listing, query: str, read: Callable[[RunInfo, History, str], Awaitable[list[T]]]
+    ) -> None:
+        self._listing, self._query = listing, query
+        self._read: Callable[[RunInfo, History, str], Awaitable[list[T]]] = read
+        self._slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._all: AsyncIterator[T] = self._iterate()
+
+    async def __anext__(self) -> T:
+        return await anext(self._all)
+
+    async def page(self, token: str | None, runs: int) -> tuple[list[T], str | None]:
+        """What so many runs give, and the token of the next page if there may be one."""
+        found: list[list[T]] = []
+        position = self._position(token) if token else b""
+        # Temporal's position describes the last row that it gave, so a page must end on a run that matches.
+        while True:
+            batch, position = await self._batch(position, runs - len(found))
+            found += batch
+            if len(found) >= runs or not position:
+                items = {each.id: each for run in found for each in run}
+                return list(items.values()), self._token(position) if position else None
+
+    async def _iterate(self) -> AsyncIterator[T]:
+        seen: set[str] = set()  # A run that continues as new meanwhile may be listed twice.
+        position = b""
+        while True:
+            batch, position = await self._batch(position, _BATCH)
+            for item in (each for run in batch for each in run if each.id not in seen):
+                seen.add(item.id)
+                yield item
+            if not position:
+                return
+
+    async def _batch(self, position: bytes, size: int) -> tuple[list[list[T]], bytes]:
+        connection = self._listing.connection
+        client = connection.client
+        if not connection.has_attributes and "Bide" in self._query and not await ask(lambda: are_registered(client)):
             return [], b""  # No worker has ever run here.
         request = ListWorkflowExecutionsRequest(
-            namespace=client.namespace, query=query, page_size=size, next_page_token=token
+            namespace=client.namespace, query=self._query, page_size=size, next_page_token=position
         )
         response = await ask(lambda: client.workflow_service.list_workflow_executions(request, retry=True))
-        roots = [each for each in response.executions if SUBAGENT_MARK not in each.execution.workflow_id]
-        return roots, response.next_page_token
+        found = await asyncio.gather(*map(self._check, response.executions))
+        return [items for items in found if items], response.next_page_token
 
-    def _matches(self, run: RunInfo) -> bool:
-        """Some visibility stores match loosely, and a filter may be all that keeps two tenants apart."""
-        return self.user_id in (None, run.user_id) and (self.labels or {}).items() <= run.labels.items()
+    async def _check(self, info: WorkflowExecutionInfo) -> list[T]:
+        listing, run = self._listing, _info(info)
+        # Some visibility stores match loosely, and a filter may be all that keeps two tenants apart.
+        if SUBAGENT_MARK not in run.id and belongs(run, listing.user_id, listing.labels):
+            with suppress(RunNotFoundError):
+                async with self._slots:
+                    return await self._read(run, History(listing.connection.client, run.id), info.execution.run_id)
+        return []
+
+    def _token(self, position: bytes) -> str:
+        text = base64.urlsafe_b64encode(position).decode()
+        return digest(self._query, text) + text
+
+    def _position(self, token: str) -> bytes:
+        with suppress(ValueError):
+            if self._token(position := base64.urlsafe_b64decode(token[len(digest()) :])) == token:
+                return position
+        raise ConfigurationError("That page token is not from a listing with these filters. Start at the first page.")
+
+
+def belongs(run: RunInfo, user_id: str | None, labels: Mapping[str, str] | None) -> bool:
+    return user_id in (None, run.user_id) and (labels or {}).items() <= run.labels.items()
+
+
+async def run_info(client: Client, run_id: str) -> RunInfo:
+    """Whose run it is, usually in one request. Its `status` may lag behind an answer, unlike that of `state()`."""
+    history = History(client, run_id)
+    info = (await history.describe()).workflow_execution_info
+    run = _info(info)
+    if run.agent is None:  # A plain Temporal client started it, and no worker has given it its attributes yet.
+        with suppress(ConfigurationError):
+            start = await history.start(info.execution.run_id)
+            run.agent, run.user_id, run.labels = start.agent, start.user_id, start.labels or {}
+    return run
+
+
+async def _current(history: History, execution: str) -> Record:
+    """An answer that no worker has seen yet shows only in the history."""
+    record = await history.record(execution)
+    return await history.record() if record.successor else record
 
 
 def _info(info: WorkflowExecutionInfo) -> RunInfo:
-    values: Mapping[str, list[Any]] = decode_search_attributes(info.search_attributes)
+    values: Mapping[str, Sequence[Any]] = decode_search_attributes(info.search_attributes)
     agent, user_id = (next(map(unquote, values.get(key.name, ())), None) for key in (visibility.AGENT, visibility.USER))
     return RunInfo(
         id=info.execution.workflow_id,
