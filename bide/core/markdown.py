@@ -1,13 +1,24 @@
-"""The Temporal UI renders summaries as Markdown. Text from users, tools and models must stay text there."""
+"""Keep text from users, tools and models as text in the Temporal UI.
+
+It shows the summary of an activity or a timer as it is, and renders a workflow's summary and details as Markdown.
+"""
 
 import re
 
-from bide.core.data import clip
 
-_SYNTAX = re.compile(r"[\\`*\[\]<>~|&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+def plain(text: str, size: int = 150) -> str:
+    """One printable line of at most `size` bytes, since Temporal's limits count those."""
+    line = text[: size + 1]
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else " " for c in line)
+    data = line.encode()
+    return line if len(data) <= size else data[: size - 3].decode(errors="ignore") + "…"
 
 
-def plain(text: str, length: int = 150) -> str:
-    """One line that Markdown leaves as it is."""
-    line = clip(text, length)
-    return _SYNTAX.sub(r"\\\g<0>", line if line.isprintable() else "".join(c if c.isprintable() else " " for c in line))
+def verbatim(text: str, size: int = 150) -> str:
+    """Markdown that shows this line. A code span, because backslashes stop neither links nor curled quotes."""
+    line = plain(text, size)
+    if re.fullmatch(r"[^\W_]+([ _-][^\W_]+)*", line):
+        return line
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}"
