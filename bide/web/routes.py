@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Query
 
 from bide.client.listing import Listing
 from bide.core.errors import BideError, ConfigurationError
+from bide.core.messages import Message
 from bide.core.results import RunInfo, Status
 from bide.web import streaming
 from bide.web.bodies import (
@@ -21,6 +22,10 @@ from bide.web.bodies import (
     StartRequest,
 )
 from bide.web.caller import Identified
+from bide.web.conversation import messages_so_far
+
+# Idempotency keys and a provider's own reasoning are for tools and models, not for readers.
+_PRIVATE = {"reasoning": True, "doubts": True, "tool_calls": {"__all__": {"key"}}}
 
 router = APIRouter(responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}})
 router.include_router(streaming.router)
@@ -106,6 +111,13 @@ async def retry(caller: Identified, run_id: str) -> None:
 async def cancel(caller: Identified, run_id: str) -> None:
     """Stop a run and withdraw its interrupts."""
     await (await caller.to_manage(run_id)).cancel()
+
+
+@router.get("/runs/{run_id:path}/messages", response_model_exclude={"__all__": _PRIVATE})
+async def read_messages(caller: Identified, run_id: str) -> list[Message]:
+    """The conversation so far, earlier turns included."""
+    run, _ = await caller.find(run_id)
+    return await messages_so_far(caller.engine._connection, run.id)
 
 
 @router.get("/runs/{run_id:path}")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
@@ -22,13 +23,16 @@ async def _opened(
     last_event_id: Annotated[str | None, Header(description="Takes the place of `after`.")] = None,
     after: Annotated[str | None, Query(description="The cursor of the last event that you have.")] = None,
     follow: Annotated[bool, Query(description="If false, the stream ends with what there is now.")] = True,
-) -> AsyncIterator[Event]:
+) -> AsyncIterator[AsyncIterator[Event]]:
     """Refuses a wrong run or cursor while the response can still have a status that says so."""
     run, info = await caller.find(run_id)
     cursor = last_event_id or after or None
-    if cursor and await anext(run.events(cursor, follow=False), None) is None and info.ended_at:
-        raise HTTPException(204)  # The one thing that stops an EventSource from coming back for ever.
-    return run.events(cursor, follow=follow)
+    if cursor:
+        async with aclosing(run.events(cursor, follow=False)) as recorded:
+            if await anext(recorded, None) is None and info.ended_at:
+                raise HTTPException(204)  # The one thing that stops an EventSource from coming back for ever.
+    async with aclosing(run.events(cursor, follow=follow)) as events:
+        yield events
 
 
 @router.get("/runs/{run_id:path}/events", response_class=EventSourceResponse)

@@ -1,0 +1,49 @@
+"""What has been said in a run so far. Unlike its events, this has the user's side and the session's earlier turns."""
+
+from contextlib import suppress
+
+from pydantic import ValidationError
+from temporalio.api.history.v1 import HistoryEvent
+
+from bide.client.connection import Connection
+from bide.core.messages import Message, Reply, UserMessage
+from bide.core.opening import past_entries
+from bide.core.protocol import Sent
+from bide.core.transcript import conversation
+from bide.store.history import History, Record
+
+
+async def messages_so_far(connection: Connection, run_id: str) -> list[Message]:
+    """The last snapshot and all that was reported since: a run that asks while other calls go on takes no new one."""
+    history = History(connection.client, run_id)
+    record = Record(history, await history.latest())
+    start = await history.start(record.execution)
+    if resumed := start.resumed:
+        page, entries = resumed.snapshot.page, [*resumed.snapshot.tail]
+        unheard = [UserMessage(content=each) for each in resumed.sent]
+    else:
+        page, entries, unheard = None, past_entries(start), []
+        entries += [UserMessage(content=start.message)] if start.message else []
+    async for event in history.events(record.execution):
+        activity, report = record.activity(event), await record.report(event)
+        note, _ = await record.apply(event)
+        unheard += await _sent(history, event)
+        # An inline model call leaves no event when it begins.
+        replied_inline = activity and activity.is_local and report and Reply in map(type, report.entries)
+        if replied_inline or event.activity_task_scheduled_event_attributes.activity_type.name == "call_model":
+            entries, unheard = [*entries, *unheard], []
+        if report and report.pinned:
+            page, entries = report.page, [*report.entries, *entries]
+        elif note and note.snapshot:
+            page, entries = note.snapshot.page, [*note.snapshot.tail]
+        elif source := report or note:
+            entries += source.entries or ()
+    return conversation([*await connection.pages.entries(page), *entries])
+
+
+async def _sent(history: History, event: HistoryEvent) -> list[UserMessage]:
+    signal = event.workflow_execution_signaled_event_attributes
+    if signal.signal_name == "send" and len(signal.input.payloads) == 1:
+        with suppress(ValidationError):
+            return [UserMessage(content=Sent.model_validate(await history.decode(signal.input.payloads[0])).message)]
+    return []
