@@ -1,6 +1,7 @@
 """The Agent: a name, a model, instructions and tools. It is configuration, and runs nothing itself."""
 
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, get_args
@@ -12,8 +13,9 @@ from bide.agents.context import as_json
 from bide.agents.middleware import Middleware
 from bide.agents.output import output_spec
 from bide.agents.schemas import Shape
+from bide.agents.signatures import accepts
 from bide.agents.toolkits import Toolkit, flatten, named
-from bide.agents.tools import AnyTool, ToolSource, check_name, tool
+from bide.agents.tools import AnyTool, ToolSource, as_tool, check_name
 from bide.core import visibility
 from bide.core.errors import ConfigurationError
 from bide.core.protocol import FINAL_ANSWER, OutputMode, ToolSpec
@@ -63,18 +65,28 @@ class Agent(Generic[OutputT]):
         self.token_budget = self._limit("token_budget", token_budget, 1)
         self.model_attempts = self._limit("model_attempts", model_attempts, 1)
         self.compact, self.inline, self.notify = compact, inline, notify
-        self.middleware, self.item_types = tuple(middleware), tuple(item_types)
-        self.workdir = None if workdir is None else Path(workdir).expanduser()
 
         self._require(self.models, "model= needs at least one model")
-        self._require(isinstance(instructions, str) or callable(instructions), "instructions= is text or a function")
-        self._require(all(map(callable, self.middleware)), "middleware= is a list of async (call, next) functions")
-        self._require(notify is None or callable(notify), "notify= is a function of one event")
+        self._require(
+            isinstance(instructions, str) or accepts(instructions, 1),
+            "instructions= is text, or a function of one argument, the run's context",
+        )
+        self._require(isinstance(description, str), "description= is text")
+        self._require(type(compact) is type(inline) is bool, "compact= and inline= are True or False")
+        self._require(workdir is None or isinstance(workdir, str | os.PathLike), "workdir= is a path")
+        self._require(
+            isinstance(middleware, Sequence) and all(accepts(each, 2) for each in middleware),
+            "middleware= is a list of async (call, next) functions",
+        )
+        self._require(notify is None or accepts(notify, 1), "notify= is a function of one event")
         self._require(output_mode in get_args(OutputMode), 'output_mode= is "tool", "prompted" or "native"')
         self._require(
-            all(isinstance(each, type) and issubclass(each, BaseModel) for each in self.item_types),
+            isinstance(item_types, Sequence)
+            and all(isinstance(each, type) and issubclass(each, BaseModel) for each in item_types),
             "item_types= is a list of pydantic model classes",
         )
+        self.middleware, self.item_types = tuple(middleware), tuple(item_types)
+        self.workdir = None if workdir is None else Path(workdir).expanduser()
 
         self.output = output
         self.output_shape = None if output is None else Shape(output, f"The output of agent {name!r}")
@@ -92,6 +104,7 @@ class Agent(Generic[OutputT]):
         return f"Agent({self.name!r})"
 
     def checked_params(self, models: Sequence[Model], params: Mapping[str, Any] | None) -> dict[str, Any]:
+        self._require(params is None or isinstance(params, Mapping), 'params= is a dict, such as {"max_tokens": 500}')
         for param in params or ():
             if not any(model.takes(param) for model in models):
                 raise ConfigurationError(
@@ -133,7 +146,7 @@ class Agent(Generic[OutputT]):
             elif isinstance(each, ToolSource):
                 self.sources.append((key, each))
             else:
-                made = each if isinstance(each, AnyTool | Agent) else tool(each)
+                made = each if isinstance(each, Agent) else as_tool(each)
                 self._add(self.tools, made.name if key is None else key, made)
         for name, each in flatten(kits, self.tools):
             self._add(self.tools, name, each)

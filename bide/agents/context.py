@@ -17,6 +17,7 @@ from bide.agents.schemas import Shape
 from bide.core.data import Duration, digest, dump, explain, seconds
 from bide.core.errors import ConfigurationError
 from bide.core.limits import check_depth
+from bide.core.protocol import text_as_parts
 from bide.core.transcript import Item
 
 T = TypeVar("T")
@@ -130,7 +131,9 @@ class ToolContext:
             raise ConfigurationError(f"{kind.__name__} is no item type of this agent. Add it to Agent(item_types=).")
         data = as_json(item, "An item")
         render = getattr(item, "render", None)
-        content = render() if render else f"{kind.__name__}: {dump(data).decode()}"
+        content = text_as_parts(render()) if callable(render) else f"{kind.__name__}: {dump(data).decode()}"
+        if not content or not isinstance(content, str | list):
+            raise ConfigurationError(f"{kind.__name__}.render() must return some text, or a list of parts.")
         self._items.append(Item(call_id="", type=kind.__name__, data=data, content=content))
 
     async def _once(self, key: str, fn: Callable[[], Any | Awaitable[Any]]) -> Any:

@@ -1,5 +1,6 @@
 """Wrappers around each model call and tool call. They run inside the activity, once per attempt."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,5 +48,9 @@ def wrap(middleware: Sequence[Middleware], innermost: Next) -> Next:
     return innermost
 
 
-def _through(middleware: Middleware, following: Next, call: Any) -> Awaitable[Any]:
-    return middleware(call, following)
+async def _through(middleware: Middleware, following: Next, call: Any) -> Any:
+    outcome: Any = middleware(call, following)
+    # `return next(call)` without its await is an easy slip, and would report a call that never ran as done.
+    while inspect.isawaitable(outcome):
+        outcome = await outcome
+    return outcome

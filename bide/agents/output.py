@@ -67,15 +67,18 @@ def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
         return unreadable(f"The reply did not call {FINAL_ANSWER}, and only that call counts as the answer.")
     if any(call.malformed is not None for call in finals):
         return unreadable(f"The arguments of {FINAL_ANSWER} were no JSON object.")
-    candidates = [call.arguments for call in finals] or json_in(reply.content)
+    schema = json.loads(spec.json_schema)
+    candidates = [each for each in [call.arguments for call in finals] or json_in(reply.content) if each != schema]
     if not candidates:
         return unreadable("The reply held no complete JSON value." if reply.content.strip() else "The reply was empty.")
 
     fitting: list[Conclusion] = []
     complaint = ""
     for candidate in candidates:
-        unwrap = spec.wrapped and isinstance(candidate, dict) and candidate.keys() == {"value"}
-        source = candidate["value"] if unwrap else candidate
+        if objection := _misses_the_point(spec, schema, candidate):
+            complaint = objection
+            continue
+        source = candidate.get("value", candidate) if spec.wrapped and isinstance(candidate, dict) else candidate
         try:
             output = shape.plain(shape.parse(source))
         except ValidationError as error:
@@ -93,6 +96,20 @@ def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
 def typed(shape: Shape, conclusion: Conclusion) -> Any:
     """The output as an instance, on a client that knows its type."""
     return shape.restore(_as_written(conclusion), conclusion.output)
+
+
+def _misses_the_point(spec: OutputSpec, schema: dict[str, Any], candidate: Any) -> str | None:
+    """Why an object is no answer, though a lenient type would take it for one."""
+    if not isinstance(candidate, dict):
+        return None
+    if spec.wrapped:
+        # Asked in words alone, models often leave the wrapper out.
+        bare = spec.mode == "prompted" and candidate and "value" not in candidate
+        return None if bare or candidate.keys() == {"value"} else 'it must have the one key "value"'
+    all_defaults = not schema.get("required") and not schema.get("additionalProperties")
+    if all_defaults and candidate and candidate.keys().isdisjoint(schema["properties"]):
+        return f"it has none of the keys {clip(', '.join(schema['properties']), 500)}"
+    return None
 
 
 def _as_written(conclusion: Conclusion) -> Any:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError
 
@@ -22,6 +22,11 @@ class Shape:
     """A Python type as JSON."""
 
     def __init__(self, annotation: Any, what: str) -> None:
+        if annotation is None or isinstance(annotation, str | bool | list | tuple | set | dict | BaseModel):
+            raise ConfigurationError(
+                f"{what} must be a type, such as Order, list[Order] or Order | Refusal, "
+                f"and it is a value of type {type(annotation).__name__}."
+            )
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             schema = self._adapter.json_schema(schema_generator=_Untitled)
@@ -46,10 +51,10 @@ class Shape:
 
 def no_schema(what: str, error: Exception) -> ConfigurationError:
     reason = str(error).partition("\n")[0].partition(" Set `arbitrary")[0].rstrip(".")
-    return ConfigurationError(
-        f"{what} has no JSON Schema: {reason}. Use plain types, pydantic models or dataclasses, "
-        "and pass objects such as connections through deps."
-    )
+    remedy = "Use plain types, pydantic models or dataclasses, and pass objects such as connections through deps."
+    if isinstance(error, NameError) or "not fully defined" in reason:
+        remedy = "Define or import that type before this point, at the top of its module and not under TYPE_CHECKING."
+    return ConfigurationError(f"{what} has no JSON Schema: {reason}. {remedy}")
 
 
 def same(one: Any, other: Any) -> bool:

@@ -2,8 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_origin
+import re
+from collections.abc import Callable, Iterator
+from copy import copy
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -16,28 +19,36 @@ from bide.core.errors import ConfigurationError
 
 class Signature:
     def __init__(self, fn: Callable[..., Any]) -> None:
-        from docstring_parser import parse
-
+        if isinstance(fn, type):
+            raise ConfigurationError(
+                f"The class {fn.__name__} is no tool. Pass a function, a bound method or an instance that can be "
+                "called. A type for the answer goes in output=."
+            )
         if not callable(fn):
             raise ConfigurationError(
-                f"A {type(fn).__name__} is no tool. Pass a function, a @tool, a Toolkit, an Agent or an MCP server."
+                f"A value of type {type(fn).__name__} is no tool. "
+                "Pass a function, a @tool, a Toolkit, an Agent or an MCP server."
             )
-        source = fn.func if isinstance(fn, functools.partial) else fn
-        self.name: str = getattr(source, "__name__", type(source).__name__)
+        stack = list(layers(fn))
+        own = [each for each in stack if not isinstance(each, functools.partial)]
+        self.name: str = getattr(own[0], "__name__", type(own[0]).__name__)
+        self.is_sync = not any(map(inspect.iscoroutinefunction, stack))
         self._fn = fn
-        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+        if inspect.isgeneratorfunction(stack[-1]) or inspect.isasyncgenfunction(stack[-1]):
             raise ConfigurationError(f"Tool {self.name!r} is a generator. Return one value, and use ctx.emit for more.")
+        bound = {name for each in stack if isinstance(each, functools.partial) for name in each.keywords}
         try:
-            parameters = inspect.signature(fn, eval_str=True).parameters
-        except (NameError, AttributeError, ValueError, TypeError) as error:
+            free = [each for each in inspect.signature(fn).parameters.values() if each.name not in bound]
+            self.lacks_self = bool(free) and free[0].name in ("self", "cls") and free[0].annotation is free[0].empty
+            self._parameters = _resolved(free[self.lacks_self :], stack[-1])
+        except (NameError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             raise no_schema(f"Tool {self.name!r}", error) from None
-        bound = fn.keywords if isinstance(fn, functools.partial) else {}
-        self._parameters = [each for each in parameters.values() if each.name not in bound]
+        parameters = {each.name: each for each in self._parameters}
         self._contexts = {each.name for each in self._parameters if _is_context(each.annotation)}
 
-        docstring = parse(inspect.getdoc(source) or "")
-        self.description = (docstring.description or "").strip()
-        described = {each.arg_name: each.description for each in docstring.params}
+        # The outermost function's docstring, or failing that a callable instance's.
+        docs = (inspect.getdoc(each) for each in sorted(own, key=inspect.isroutine, reverse=True) if each.__doc__)
+        self.description, described = _read_docstring(next(docs, None) or "")
         self._names = [each.name for each in self._parameters if each.name not in self._contexts]
         # Fields get neutral names, so that a parameter may be called `json`, `schema` or `_from`.
         fields: Any = {
@@ -49,6 +60,12 @@ class Signature:
             raise no_schema(f"Tool {self.name!r}", error) from None
         self._shape = Shape(model, f"Tool {self.name!r}")
         self.schema = {name: value for name, value in self._shape.schema.items() if name != "title"}
+
+    def of_method(self, method: Callable[..., Any]) -> "Signature":
+        """The same for the function once it is bound, when its local types may be out of reach."""
+        bound = copy(self)
+        bound._fn, bound.lacks_self = method, False
+        return bound
 
     def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Raises `ValueError`, with a message that is fit to be recorded."""
@@ -74,10 +91,10 @@ class Signature:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise ConfigurationError(f"Tool {self.name!r} takes {parameter}, which has no schema. Name each parameter.")
         if parameter.annotation is parameter.empty:
-            hint = " For a method, pass the bound one: tool(obj.method)." if parameter.name == "self" else ""
+            remedy = "Write a def with annotations" if self.name == "<lambda>" else "Annotate it"
             raise ConfigurationError(
-                f"Parameter {parameter.name!r} of tool {self.name!r} has no type, so it has no schema. Annotate it."
-                + hint
+                f"Parameter {parameter.name!r} of tool {self.name!r} has no type, so it has no schema. "
+                f"{'Write ctx: ToolContext' if parameter.name == 'ctx' else remedy}."
             )
         annotation, default = parameter.annotation, parameter.default
         base, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
@@ -89,6 +106,61 @@ class Signature:
         plain_default = ... if default is parameter.empty or isinstance(default, FieldInfo) else default
         field = Field(alias=parameter.name) if plain_default is ... else Field(plain_default, alias=parameter.name)
         return (Annotated[base, *metadata] if metadata else base), field
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """A callable, and then each that it stands for: through partials, decorators and `__call__`."""
+    yield fn
+    if isinstance(fn, functools.partial):
+        yield from layers(fn.func)
+    elif hasattr(fn, "__wrapped__"):
+        yield from layers(fn.__wrapped__)
+    elif callable(fn) and inspect.isfunction(type(fn).__call__):
+        yield from layers(type(fn).__call__)
+
+
+def accepts(fn: Any, count: int) -> bool:
+    """Whether it can be called with this many arguments."""
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A built-in that does not say.
+        pass
+    return True
+
+
+def _resolved(parameters: list[inspect.Parameter], fn: Any) -> list[inspect.Parameter]:
+    """With annotations that were text as types. The return type is left alone, so it need not exist at run time."""
+    module, name = getattr(fn, "__globals__", {}), getattr(fn, "__qualname__", "")
+    scope = {each.__name__: each for each in getattr(fn, "__type_params__", ())}
+    # A type that is local to an enclosing function or class is found only in its frame.
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals is module and name.startswith(f"{frame.f_code.co_qualname}."):
+            scope = {**frame.f_locals, **scope}
+    written = {each.name: each.annotation for each in parameters if each.annotation is not each.empty}
+    hints = get_type_hints(SimpleNamespace(__annotations__=written), module, scope, include_extras=True)
+    return [each.replace(annotation=hints.get(each.name, each.empty)) for each in parameters]
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """What it says of the tool, and of each parameter."""
+    from docstring_parser import parse
+
+    docstring = parse(text)
+    described = {each.arg_name: each.description for each in docstring.params if each.description}
+    if not described:
+        return text, {}
+    opening = (docstring.description or "").strip()
+    # The parser drops what follows the parameters, which is often the part that the model must not miss.
+    lines = {line.strip() for each in (opening, *described.values()) for line in each.splitlines()} - {""}
+    rest = [
+        paragraph
+        for paragraph in re.split(r"\n\s*\n", text)
+        if not any(line.strip() in lines or line.partition(": ")[2].strip() in lines for line in paragraph.splitlines())
+    ]
+    return "\n\n".join([opening, *rest]).strip(), described
 
 
 def _is_context(annotation: Any) -> bool:

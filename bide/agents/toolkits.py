@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bide.agents.tools import AnyTool, tool
+from bide.agents.tools import AnyTool, as_tool
 from bide.core.data import digest
 from bide.core.errors import ConfigurationError
 
@@ -14,10 +14,17 @@ class Toolkit:
     """A named group of tools. `Toolkit("crm", [find_customer])` offers `crmFindCustomer`."""
 
     def __init__(self, id: str, tools: Iterable[Any] | Mapping[str, Any]) -> None:
+        if not isinstance(id, str) or not id.strip():
+            raise ConfigurationError(f'A toolkit needs an id, not {id!r}. Write Toolkit("crm", [...]).')
         self.id = id
         self.tools: dict[str, AnyTool] = {}
         for key, each in named(tools):
-            made = each if isinstance(each, AnyTool) else tool(each)
+            if not callable(each) and not isinstance(each, AnyTool):
+                raise ConfigurationError(
+                    f"Toolkit {id!r} holds only functions and tools, and was given a value of type "
+                    f"{type(each).__name__}. An agent, an MCP server or another toolkit goes in the agent's tools=."
+                )
+            made = as_tool(each)
             if self.tools.setdefault(key or made.name, made) is not made:
                 raise ConfigurationError(f"Toolkit {id!r} has two tools named {key or made.name!r}. Rename one.")
 

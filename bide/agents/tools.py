@@ -1,20 +1,22 @@
 """Tools: functions that a model may call, and the safeguards that each one asks for."""
 
-import inspect
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from types import MethodType
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from bide.agents.context import ToolContext, ToolInterrupt
-from bide.agents.signatures import Signature
+from bide.agents.signatures import Signature, accepts, layers
 from bide.core.data import Duration, seconds
 from bide.core.errors import ConfigurationError
 from bide.core.protocol import ToolSpec
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 Verdict = bool | ToolInterrupt | None
@@ -50,10 +52,12 @@ class Policy:
         policy = cls(**options)
         problems = {
             "approval= must be True, False or a function of (ctx, arguments)": not (
-                isinstance(policy.approval, bool) or callable(policy.approval)
+                isinstance(policy.approval, bool) or accepts(policy.approval, 2)
             ),
             'on_unknown= must be "report" or "ask"': policy.on_unknown not in ("report", "ask"),
             "idempotent= and inline= must be True or False": {type(policy.idempotent), type(policy.inline)} != {bool},
+            "task_queue= must be a queue's name": policy.task_queue is not None
+            and not (isinstance(policy.task_queue, str) and policy.task_queue.strip()),
             "inline=True runs on the run's own worker, so leave out task_queue=": policy.inline and policy.task_queue,
             "inline=True may run twice, so leave out idempotent=False": policy.inline
             and options.get("idempotent") is False,
@@ -122,15 +126,31 @@ class Tool(AnyTool, Generic[P, R]):
     """What `@tool` makes of a function. Calling it calls the function."""
 
     def __init__(self, fn: Callable[P, R], name: str | None, options: Mapping[str, Any]) -> None:
-        self.__wrapped__ = fn
-        self._signature = Signature(fn)
-        self.__name__ = self.name = name or self._signature.name
+        # A tool inside a partial, a decorator or another tool keeps its options: its safeguards above all.
+        inner = next((each for each in layers(fn) if isinstance(each, Tool)), None)
+        self._options: Mapping[str, Any] = {**inner._options, **options} if inner else options
+        self.__wrapped__: Callable[P, R] = fn.__wrapped__ if isinstance(fn, Tool) else fn
+        self._signature = Signature(self.__wrapped__)
+        self.__name__ = self.name = name or (inner.name if inner else self._signature.name)
         self.__doc__ = fn.__doc__
         self.description, self.parameters = self._signature.description, self._signature.schema
-        self.policy = Policy.of(self.name, options)
-        self.is_sync = not any(
-            inspect.iscoroutinefunction(each) for each in (fn, inspect.unwrap(fn), type(fn).__call__)
-        )
+        self.policy = Policy.of(self.name, self._options)
+        self.is_sync = self._signature.is_sync
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type | None = None) -> "Tool[Q, R]": ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it is each instance's own tool."""
+        if instance is None or not self._signature.lacks_self:
+            return self
+        bound = copy(self)
+        bound.__wrapped__ = MethodType(self.__wrapped__, instance)
+        bound._signature = self._signature.of_method(bound.__wrapped__)
+        return bound
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)
@@ -170,10 +190,15 @@ def tool(fn: Any = None, /, name: str | None = None, **options: Any) -> Any:  # 
     """
     if isinstance(fn, str) or fn is None:
         return lambda function: tool(function, name=fn or name, **options)
-    if isinstance(fn, Tool):  # The same function under other options. Those that it had stay, safeguards above all.
-        given = {option: value for option, value in vars(fn.policy).items() if value != getattr(Policy, option)}
-        return Tool(fn.__wrapped__, name or fn.name, given | options)
     return Tool(fn, name, options)
+
+
+def as_tool(given: Any) -> AnyTool:
+    """A member of `tools=`, ready to be called."""
+    made = given if isinstance(given, AnyTool) else Tool(given, None, {})
+    if isinstance(made, Tool) and made._signature.lacks_self:
+        raise ConfigurationError(f"Tool {made.name!r} is a method with no instance. Pass instance.{made.name}.")
+    return made
 
 
 def check_name(name: Any, what: str) -> None:

@@ -1,12 +1,15 @@
 """A conversation that bide keeps."""
 
 from bide.client.connection import Connection
+from bide.core.errors import ConfigurationError
 from bide.core.transcript import Prompt, prompts_of
 from bide.store.sessions import Lease
 
 
 class Session:
     def __init__(self, connection: Connection, id: str) -> None:
+        if not isinstance(id, str) or not id:
+            raise ConfigurationError(f"A session's id is the text that was passed as session=, not {id!r}.")
         self.id = id
         self._pages, self._lease = connection.pages, Lease(connection.access, connection.client, id)
 

@@ -47,8 +47,9 @@ async def start_run(connection: Connection, start: Start, run_id: str | None) ->
         await _launch(connection, run_id, start)
     except BideError:
         if lease:
-            with suppress(BideError):
-                await lease.leave(run_id)
+            with suppress(BideError):  # Then the claim lapses by itself.
+                if not await _is_in_session(connection, run_id, start.session):
+                    await lease.leave(run_id)
         raise
     return run_id
 
@@ -87,6 +88,15 @@ async def _exists(connection: Connection, run_id: str, start: Start, *, taken: b
             f"Use a new id, or engine.get({run_id!r}) for that run."
         )
     return True
+
+
+async def _is_in_session(connection: Connection, run_id: str, session: str | None) -> bool:
+    """A start that failed may have landed, or lost its id to a rival. The claim is then that run's."""
+    history = History(connection.client, run_id)
+    try:
+        return (await history.start(await history.latest())).session == session
+    except RunNotFoundError:
+        return False
 
 
 def _check_id(run_id: str) -> None:

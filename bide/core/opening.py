@@ -5,7 +5,7 @@ import json
 from bide.core.data import digest, dump
 from bide.core.errors import ConfigurationError
 from bide.core.interrupts import Interrupt
-from bide.core.messages import Reply, UserMessage
+from bide.core.messages import Reply, UserMessage, text_of
 from bide.core.protocol import Resumed, Start
 from bide.core.step import Step
 from bide.core.transcript import Entry
@@ -21,7 +21,9 @@ def past_entries(start: Start) -> list[Entry]:
             step.apply(entry)
             entries.append(entry)
 
-    for prompt in start.prompts or ():
+    for place, prompt in enumerate(start.prompts or ()):
+        if not text_of(prompt.content).strip():
+            raise ConfigurationError(f"prompts[{place}] has no content. Give it the user's message, or leave it out.")
         for entry in prompt.entries():
             if isinstance(entry, Reply | UserMessage):
                 add(*step.abandon())

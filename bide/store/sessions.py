@@ -35,7 +35,7 @@ class Lease:
             # Whoever takes the session writes, so that a rival that judged by an older state loses its own write.
             if (ahead and queue == row.queue) or await self._swap(replace(row, queue=queue)):
                 break
-        if if_busy == "replace" and run_id not in ids:
+        if if_busy == "replace":  # On every look, since a run ahead may have claimed the session and not yet begun.
             for other, _ in ahead:
                 await self._cancel(other)
         return [other for other, _ in ahead], row.page
@@ -70,8 +70,11 @@ class Lease:
 
     async def delete(self) -> None:
         while (row := await self.read()).version:
-            if busy := await self._live(row.queue, "fail"):
-                raise self._busy(busy[0][0], parked=False)
+            if busy := await self._live(row.queue, "queue"):
+                raise SessionBusyError(
+                    f"Session {self._session!r} is in use by run {busy[0][0]!r}, so it was not deleted. "
+                    "Let that run finish, or cancel it and wait for it to end."
+                )
             if await self._delete(row.version):
                 return
 
