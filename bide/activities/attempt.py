@@ -164,7 +164,7 @@ class Attempt:
     def _failure(self, error: BaseException) -> ApplicationError:
         """Built afresh, so that it has neither a cause nor a stack trace."""
         if isinstance(error, Retry):
-            return to_failure(error.error, retry_in=error.delay)
+            return to_failure(error.error, retry_in=error.delay, logged=True)
         if isinstance(error, UnavailableError) and self._handed_back < MAX_HAND_BACKS:
             self._handed_back += 1
             logger.info("Handing %s of run %r back: %s", self.info.activity_type, self.info.workflow_id, error)
@@ -179,7 +179,7 @@ class Attempt:
         if not isinstance(error, BideError):
             logger.error("%s of run %r failed", self.info.activity_type, self.info.workflow_id, exc_info=error)
             error = BideError(f"{self.info.activity_type} raised {type(error).__name__}. See the worker's log.")
-        return to_failure(error)
+        return to_failure(error, logged=True)
 
     async def _persist(self, request: Callable[[], Awaitable[None]]) -> None:
         while True:

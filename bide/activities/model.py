@@ -13,6 +13,7 @@ from bide.activities.host import Host
 from bide.activities.replies import review
 from bide.activities.transcripts import View
 from bide.agents.middleware import ModelCall, wrap
+from bide.agents.tracing import traced
 from bide.core.data import digest
 from bide.core.errors import BideError, ConfigurationError, ProviderError
 from bide.core.messages import Message, Reply
@@ -130,7 +131,7 @@ class _Asker:
                 writer.restart()
             return await call.model.complete(call, writer.listen if writer else None)
 
-        reply = await wrap(self._agent.middleware, send)(call)
+        reply = await wrap([*traced(self.pinned.trace), *self._agent.middleware], send)(call)
         if not isinstance(reply, Reply):
             raise BideError(
                 f"The middleware of agent {self._agent.name!r} gave a {type(reply).__name__} for a model call. "

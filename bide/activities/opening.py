@@ -12,6 +12,7 @@ from bide.activities.host import Host, call
 from bide.activities.transcripts import View
 from bide.agents.agent import Agent
 from bide.agents.output import guidance
+from bide.agents.tracing import open_trace
 from bide.core.errors import ConfigurationError, RunNotFoundError, SessionBusyError, UnavailableError
 from bide.core.protocol import Pinned, Report, Start, Task
 from bide.core.step import Step, fold_doubts
@@ -36,6 +37,7 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     if task.interrupt_ids and task.rebuilt_from:
         await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
         await claim_interrupts(host, attempt, view, task.interrupt_ids)
+    report.pinned.trace = open_trace(start.trace, agent.name, run_id, start.session)
     return report
 
 

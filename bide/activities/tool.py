@@ -15,6 +15,7 @@ from bide.activities.transcripts import View
 from bide.agents.context import ToolContext, ToolInterrupt
 from bide.agents.middleware import ToolUse, wrap
 from bide.agents.tools import AnyTool, BadArguments, OutcomeUnknown
+from bide.agents.tracing import traced
 from bide.core.data import digest, dump
 from bide.core.errors import BideError, LimitExceededError, ToolError, UnavailableError
 from bide.core.limits import check_size
@@ -67,6 +68,7 @@ class _Entry:
         self._agent = host.agent(view.start.agent)
         self._name = state.call.name
         self._shown: dict[str, Any] = {}
+        self._middleware = [*traced(view.pinned.trace if view.pinned else None, state.call.id), *self._agent.middleware]
         start = view.start
         self.ctx = ToolContext(
             run_id=start.parent.root_id if start.parent else attempt.info.workflow_id or "",
@@ -126,7 +128,7 @@ class _Entry:
             return call(tool.invoke, use.ctx, use.arguments, sync=tool.is_sync)
 
         use = ToolUse(name=self._name, arguments=arguments, agent=self._agent.name, ctx=self.ctx)
-        return self._report_value(await wrap(self._agent.middleware, invoke)(use))
+        return self._report_value(await wrap(self._middleware, invoke)(use))
 
     def may_retry(self) -> bool:
         return self._repeatable and self._attempt.number < TOOL_ATTEMPTS and self._attempt.stopped != "cancelled"

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import signal
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -15,6 +15,7 @@ from typing_extensions import TypeForm
 from bide.agents.agent import Agent, family
 from bide.agents.context import as_json
 from bide.agents.schemas import Shape
+from bide.agents.tracing import current_trace
 from bide.client.connection import Connection, connect, identify, open_store
 from bide.client.listing import Listing
 from bide.client.run import MessageInput, Run
@@ -180,7 +181,9 @@ class Engine:
         fields = {name: value for name, value in options.items() if value is not None}
         for name in fields.keys() & {"context", "params"}:
             fields[name] = as_json(fields[name], name)
-        start = Start.checked({**fields, "agent": known.name if known else agent, "message": message})
+        start = Start.checked(
+            {**fields, "agent": known.name if known else agent, "message": message, "trace": current_trace()}
+        )
         if known:
             known.checked_params(known.models_for(start.model), start.params)
         else:
@@ -205,11 +208,12 @@ class Engine:
 
     async def stream(
         self, agent: Agent[Any] | str, message: MessageInput | None = None, **options: Unpack[StartOptions]
-    ) -> AsyncIterator[Event]:
+    ) -> AsyncGenerator[Event, None]:
         """Start a run, and give its events as they happen, text token by token."""
         options.setdefault("stream", True)
-        async for event in (await self.start(agent, message, **options)).events():
-            yield event
+        async with aclosing((await self.start(agent, message, **options)).events()) as events:
+            async for event in events:
+                yield event
 
     @overload
     def get(self, id: str, output: TypeForm[T]) -> Run[T]: ...

@@ -1,13 +1,10 @@
 """Wait for a run to end or to park, and turn what Temporal recorded into a result or an error."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import ValidationError
-from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 from temporalio.exceptions import ApplicationError
 
 from bide.agents.output import typed
@@ -20,13 +17,12 @@ from bide.core.payloads import from_failure
 from bide.core.protocol import Completed
 from bide.core.results import RunResult, Status, build_result
 from bide.core.step import Step
-from bide.core.transcript import conversation
-from bide.store.history import History, Record, unwrapped
+from bide.core.transcript import Conclusion, conversation
+from bide.store.history import History, Record, is_cancelled_with_no_worker, unwrapped
 
 _FIRST_POLL = 0.05
 _SLOWEST_POLL = 0.5
 _POLLS_PER_SECOND = 100
-_NO_WORKER_AFTER = timedelta(seconds=3)
 
 
 async def outcome(
@@ -42,7 +38,7 @@ async def outcome(
             delay = min(max(2 * delay, _FIRST_POLL / 4), _SLOWEST_POLL)
             described = await history.describe()
             info = described.workflow_execution_info
-            if _is_cancelled_with_no_worker(described):
+            if is_cancelled_with_no_worker(described):
                 raise await failure(connection, history, await history.record())
             asking = visibility.STATUS.name in info.search_attributes.indexed_fields
             if or_pause and asking and info.history_length != length:
@@ -98,6 +94,16 @@ async def failure(
     return error
 
 
+def typed_output(run_id: str, shape: Shape, conclusion: Conclusion) -> Any:
+    try:
+        return typed(shape, conclusion)
+    except ValidationError as error:
+        raise OutputValidationError(
+            f"The output of run {run_id!r} does not fit the type that was asked for here: "
+            f"{explain(error)}. Read it as JSON with engine.get(id)."
+        ) from None
+
+
 async def _last_event(history: History) -> HistoryEvent:
     end = await history.end()
     while successor := end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
@@ -113,26 +119,10 @@ async def _completed(
     entries = await connection.pages.transcript(completed.snapshot)
     output = completed.output
     if shape and (conclusion := Step.after(entries).conclusion):
-        try:
-            output = typed(shape, conclusion)
-        except ValidationError as error:
-            raise OutputValidationError(
-                f"The output of run {history.run_id!r} does not fit the type that was asked for here: "
-                f"{explain(error)}. Read it as JSON with engine.get(id)."
-            ) from None
+        output = typed_output(history.run_id, shape, conclusion)
     return build_result(history.run_id, completed.snapshot, entries, output, [])
 
 
 def _pace(connection: Connection, delay: float, or_pause: bool) -> float:
     shared = min(len(connection.waiting) / _POLLS_PER_SECOND, 5)
     return delay and max(delay if or_pause else 2, shared)
-
-
-def _is_cancelled_with_no_worker(described: DescribeWorkflowExecutionResponse) -> bool:
-    """Then nothing will close the run for now, and nothing more of it will begin."""
-    task = described.pending_workflow_task
-    return (
-        described.workflow_extended_info.cancel_requested
-        and task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
-        and datetime.now(UTC) - task.scheduled_time.ToDatetime(UTC) > _NO_WORKER_AFTER
-    )

@@ -12,7 +12,7 @@ from bide.core.messages import Reply
 from bide.core.opening import continuation
 from bide.core.protocol import Pinned, Resumed, Start
 from bide.core.step import Step
-from bide.store.history import History, ask
+from bide.store.history import History, Record, ask
 from bide.store.sessions import Lease
 
 
@@ -64,7 +64,9 @@ async def retry(connection: Connection, history: History) -> None:
 async def _pinned(history: History, execution: str, start: Start) -> Pinned:
     if start.resumed:
         return start.resumed.pinned
+    record = Record(history, execution)
     async for event in history.events(execution):
-        if (report := await history.report(event)) and report.pinned:
+        if (report := await record.report(event)) and report.pinned:
             return report.pinned
+        await record.apply(event)
     raise RunConflictError(f"The history of run {history.run_id!r} does not show it opening. Start a new run.")

@@ -135,6 +135,13 @@ class ToolResult(Data):
 Message = UserMessage | Reply | ToolResult
 
 
+def text_as_parts(message: Any) -> Any:
+    """Let a list of parts hold plain strings."""
+    if isinstance(message, list | tuple):
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in message]
+    return message
+
+
 def text_of(content: Content) -> str:
     """The words of a message, with a mention of each attachment."""
     if isinstance(content, str):

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter, PayloadConverter
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from bide.core.data import Data, dump
 from bide.core.errors import BideError, revive
@@ -45,13 +45,14 @@ class JsonConverter(PayloadConverter):
             return RawValue(payload)
 
 
-def to_failure(error: BideError, *, retry_in: float | None = None) -> ApplicationError:
-    """An error as Temporal carries it. It is final unless `retry_in` is given."""
+def to_failure(error: BideError, *, retry_in: float | None = None, logged: bool = False) -> ApplicationError:
+    """An error as Temporal carries it. It is final unless `retry_in` is given. The SDK logs it, unless bide has."""
     return ApplicationError(
         dump_text(str(error)),
         json.loads(dump(error.details())),
         type=type(error).__name__,
         non_retryable=retry_in is None,
+        category=ApplicationErrorCategory.BENIGN if logged else ApplicationErrorCategory.UNSPECIFIED,
         next_retry_delay=None if retry_in is None else timedelta(seconds=retry_in),
     )
 

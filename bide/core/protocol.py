@@ -13,7 +13,7 @@ from bide.core.errors import ConfigurationError
 from bide.core.events import Event
 from bide.core.interrupts import Answer, Interrupt
 from bide.core.limits import check_depth
-from bide.core.messages import Content, Usage
+from bide.core.messages import Content, Usage, text_as_parts
 from bide.core.step import Attempted, Step
 from bide.core.transcript import Entry, Prompt
 
@@ -170,13 +170,6 @@ class Start(Versioned):
         check_depth([start.context, start.params], "context or params")
         visibility.attributes(start.agent, start.user_id, start.labels or {})
         return start
-
-
-def text_as_parts(message: Any) -> Any:
-    """Let a list of parts hold plain strings."""
-    if isinstance(message, list | tuple):
-        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in message]
-    return message
 
 
 class Completed(Versioned):

@@ -1,15 +1,16 @@
 """A conversation as an append-only list of entries, and the forms in which models and callers see it."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
 from bide.core.data import Data
 from bide.core.interrupts import Answer, Interrupt
-from bide.core.messages import Content, Message, Part, Reply, Text, ToolResult, Turn, Usage, UserMessage
+from bide.core.messages import Content, Message, Part, Reply, Text, ToolResult, Turn, Usage, UserMessage, text_as_parts
 
 
 class Item(Data):
@@ -20,6 +21,11 @@ class Item(Data):
     type: str
     data: Any = None
     content: Content
+
+    @cached_property
+    def message(self) -> UserMessage:
+        """Always the same object, since providers go by identity to reuse what they serialised."""
+        return UserMessage(content=self.content)
 
 
 class Pause(Data):
@@ -71,10 +77,15 @@ class Prompt(Data):
     content: list[Part]
     output: list[Entry] = []
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [Text(text=content)] if isinstance(content, str) else content
+    def _is_a_turn(cls, fields: Any) -> Any:
+        if not isinstance(fields, Mapping):
+            return fields
+        if fields.get("role", "user") != "user":
+            raise ValueError("a prompt is a turn with content and output, not a role/content message")
+        content = fields.get("content")
+        return {**fields, "content": text_as_parts([content] if isinstance(content, str) else content)}
 
     def entries(self) -> list[Entry]:
         only = self.content[0] if len(self.content) == 1 else None
@@ -115,7 +126,7 @@ def conversation(entries: Iterable[Entry]) -> list[Message]:
             )
             items.sort(key=lambda item: order.get(item.call_id, len(order)))
         if items:
-            messages.extend(UserMessage(content=item.content) for item in items)
+            messages.extend(item.message for item in items)
             items.clear()
 
     for entry in entries:

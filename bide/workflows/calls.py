@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError, TimeoutType
+from temporalio.exceptions import ApplicationError, CancelledError, TimeoutError, TimeoutType
 
 from bide.core.data import digest
 from bide.core.errors import BideError
@@ -18,7 +18,7 @@ from bide.core.protocol import TOOL_ATTEMPTS, Pinned, Question, Report, ToolSpec
 from bide.core.step import UNKNOWN_KEY, OpenCall, doubts_about, fingerprint
 from bide.core.transcript import Pause
 from bide.workflows.board import Board
-from bide.workflows.dispatch import Dispatcher, Plan, Stopped
+from bide.workflows.dispatch import Dispatcher, Failed, Plan, Stopped
 from bide.workflows.inbox import Inbox
 from bide.workflows.subagents import Subagents
 
@@ -114,7 +114,7 @@ class Calls:
                 return await self._dispatcher.call(plan, self._dispatcher.task(tool=state))
             except Stopped:
                 break
-            except ActivityError as failure:
+            except Failed as failure:
                 cause = failure.cause
             if isinstance(cause, CancelledError):
                 # A worker reports any call that it began. But an idempotent one may have been between attempts.

@@ -9,7 +9,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError
 
 from bide.core.errors import BideError, RunCancelledError, UnavailableError
 from bide.core.journal import Journal
@@ -29,6 +29,22 @@ _TIMEOUTS = ["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
 
 class Stopped(Exception):
     """The run was stopped before the activity was handed to anyone."""
+
+    def __init__(self, why: BideError) -> None:
+        self.why = why
+
+
+class Failed(Exception):
+    """An activity ended without a report. `cause` is Temporal's account of why."""
+
+    def __init__(self, name: str, failure: FailureError) -> None:
+        # A regular activity's failure comes wrapped, and a local one's does not.
+        self.name, self.cause = name, failure.cause if isinstance(failure, ActivityError) else failure
+
+    def error(self) -> BideError:
+        if isinstance(self.cause, ApplicationError):
+            return from_failure(self.cause)
+        return UnavailableError(f"No worker finished {self.name}. Check the workers' logs, then retry the run.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +90,7 @@ class Dispatcher:
     def stoppable(self) -> Iterator[None]:
         """While in here, `stop` cancels whatever the current task waits on."""
         if self.stopping:
-            raise Stopped
+            raise Stopped(self.stopping)
         task = asyncio.current_task()
         assert task is not None
         self._stoppable[task] = None
@@ -83,7 +99,7 @@ class Dispatcher:
         except asyncio.CancelledError:
             if not self.stopping:
                 raise
-            raise Stopped from None
+            raise Stopped(self.stopping) from None
         finally:
             del self._stoppable[task]
 
@@ -104,17 +120,19 @@ class Dispatcher:
         """Run a short piece of bookkeeping to its end, however long the store or the server is away."""
         try:
             return await self._call(Plan(name, summary, inline=True), task, stoppable=False)
-        except ActivityError as failure:
-            raise error_of(failure) from None
+        except Failed as failure:
+            raise failure.error() from None
 
     async def _call(self, plan: Plan, task: Task, *, stoppable: bool) -> Report:
         if plan.inline and (report := await self._try_inline(plan, task)):
             return report
         async with self.slots:
             if stoppable and self.stopping:
-                raise Stopped
+                raise Stopped(self.stopping)
             try:
                 return await self._regular(plan, task)
+            except FailureError as failure:
+                raise Failed(plan.name, failure) from None
             finally:
                 self._inline_bytes, self._inline_since = 0, self._journal.bytes_written
 
@@ -135,10 +153,11 @@ class Dispatcher:
                     summary=plan.summary,
                 )
                 return report
-            except ActivityError as failure:
-                cause = failure.cause
-                if not isinstance(cause, ApplicationError | TimeoutError) or getattr(cause, "non_retryable", False):
-                    raise
+            except FailureError as failure:
+                failed = Failed(plan.name, failure)
+        cause = failed.cause
+        if not isinstance(cause, ApplicationError | TimeoutError) or getattr(cause, "non_retryable", False):
+            raise failed
         if isinstance(cause, ApplicationError) and cause.type == HANDED_BACK:
             return None
         task.spent = 1
@@ -168,9 +187,3 @@ class Dispatcher:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=plan.summary,
         )
-
-
-def error_of(failure: ActivityError) -> BideError:
-    if isinstance(failure.cause, ApplicationError):
-        return from_failure(failure.cause)
-    return UnavailableError(f"No worker finished {failure.activity_type}. Check the workers' logs, then retry the run.")

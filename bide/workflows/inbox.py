@@ -15,7 +15,6 @@ from bide.core.events import AnswerEvent, InterruptEvent
 from bide.core.interrupts import Answer, AnswerSignal, Interrupt, Ledger, Outcome
 from bide.core.journal import Journal
 from bide.core.limits import LONGEST_WAIT
-from bide.core.markdown import plain
 from bide.core.protocol import Ask
 from bide.workflows import display
 from bide.workflows.board import Board
@@ -138,7 +137,7 @@ class Inbox:
         interrupt = wait.ask.interrupt
         left = (interrupt.expires_at - workflow.now()).total_seconds() if interrupt.expires_at else LONGEST_WAIT
         self._dispatcher.events += 4
-        await workflow.sleep(max(left, 0.001), summary=plain(interrupt.reason))
+        await workflow.sleep(max(left, 0.001), summary=display.wait(interrupt))
         if not wait.contested:
             self._end(interrupt.id, "expired")
 
@@ -170,7 +169,7 @@ class Inbox:
         self._shown = ids
         agent = self._journal.start.agent
         workflow.set_current_details(display.details(agent, interrupts))
-        workflow.upsert_memo({"waiting for": display.waiting(interrupts) or None})
+        workflow.upsert_memo({display.MEMO: display.waiting(interrupts) or None})
         names = sorted({visibility.escape(each.agent) for each in interrupts} - {visibility.escape(agent)})
         asking = [visibility.escape(agent), *names[:20]] if interrupts else []
         if asking != self._asking:

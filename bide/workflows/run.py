@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ActivityError, CancelledError, FailureError
+from temporalio.exceptions import CancelledError, FailureError
 
 from bide.core import visibility
 from bide.core.errors import BideError
@@ -38,11 +38,12 @@ from bide.core.protocol import (
     Snapshot,
     Start,
 )
+from bide.core.transcript import Conclusion
 from bide.workflows import display
 from bide.workflows.allowance import Allowance
 from bide.workflows.board import Board
 from bide.workflows.calls import Calls
-from bide.workflows.dispatch import Dispatcher, Plan, Stopped, error_of
+from bide.workflows.dispatch import Dispatcher, Failed, Plan, Stopped
 from bide.workflows.inbox import Inbox
 from bide.workflows.subagents import Subagents
 
@@ -114,6 +115,8 @@ class AgentRun:
                 journal.open(report.pinned, report.page, report.base or 0, report.doubts or {})
                 for entry in (*report.entries, *past):
                     journal.recall(entry)
+                if report.pinned.output and journal.step.finished and not (journal.step.conclusion or start.message):
+                    journal.recall(Conclusion(error="OutputParseError", problem="The reply was no typed answer."))
         assert journal.pinned is not None
         self._pinned = journal.pinned
         self._allowance = Allowance(journal, self._pinned, start.resumed)
@@ -212,10 +215,10 @@ class AgentRun:
     async def _call(self, plan: Plan, **fields: Any) -> Report:
         try:
             return await self._dispatcher.call(plan, self._dispatcher.task(**fields))
-        except (Stopped, ActivityError) as failure:
-            error = self._dispatcher.stopping or (error_of(failure) if isinstance(failure, ActivityError) else None)
-        assert error is not None
-        raise error
+        except Failed as failure:
+            raise self._dispatcher.stopping or failure.error() from None
+        except Stopped as stopped:
+            raise stopped.why from None
 
     async def _save(self, *, always: bool = False) -> None:
         """Move the transcript to the store if a session needs it there, or if it is too long to pass around."""

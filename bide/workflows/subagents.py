@@ -7,7 +7,7 @@ from temporalio.exceptions import ApplicationError, FailureError
 
 from bide.core.data import dump
 from bide.core.journal import Journal
-from bide.core.markdown import plain
+from bide.core.markdown import verbatim
 from bide.core.messages import ToolResult, Usage
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW, Bulletin, Completed, Parent, Start
 from bide.core.step import Attempted
@@ -85,7 +85,7 @@ class Subagents:
                 start,
                 id=child_id,
                 result_type=Completed,
-                static_summary=plain(start.agent),
+                static_summary=verbatim(start.agent),
                 cancellation_type=workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
         try:

@@ -1,0 +1,147 @@
+"""Temporal's limits are not the user's problem, and bide's own are refused quickly."""
+
+import pytest
+
+from bide import Agent, ConfigurationError, InvalidAnswerError, LimitExceededError, ToolContext, tool
+from tests.endpoint import Call, Says, calls
+
+MB = 1_000_000
+
+
+async def test_a_20_mb_message_result_and_answer_each_arrive_whole(site, endpoint):
+    entries = []
+
+    def export(ctx: ToolContext) -> str:
+        entries.append(len(ctx.ask("Paste it", answer_type=str)))
+        return "r" * 20 * MB
+
+    endpoint.script(calls("export"), Says(["a" * MB] * 20))
+    agent = Agent("clerk", model=endpoint.model(), tools=[export])
+    await site.start(agent, heartbeat_timeout=30)
+    client = await site.start()
+    paused = await client.run(agent, "m" * 20 * MB)
+    run = client.get(paused.run_id)
+    await run.resume(paused.interrupts[0].id, value="v" * 20 * MB)
+
+    assert len((await run.result()).content) == 20 * MB
+    assert entries == [20 * MB]
+    assert [len(text) for _, text in endpoint.requests[-1].transcript] == [20 * MB, len("export()"), 20 * MB]
+
+
+async def test_a_client_without_the_store_is_told_and_sends_nothing(site, endpoint, tmp_path):
+    def ask(ctx: ToolContext) -> str:
+        return ctx.ask("Paste it", answer_type=str)
+
+    endpoint.script(calls("ask"), "a" * MB)
+    agent = Agent("clerk", model=endpoint.model(), tools=[ask])
+    engine, bare = await site.start(agent), await site.start(store=None)
+    with pytest.raises(ConfigurationError, match="BIDE_STORE"):
+        await bare.start("clerk", "m" * 5 * MB)
+    paused = await bare.run("clerk", "Go")
+    with pytest.raises(ConfigurationError, match="BIDE_STORE"):
+        await bare.get(paused.run_id).resume(paused.interrupts[0].id, value="v" * 5 * MB)
+
+    await bare.get(paused.run_id).resume(paused.interrupts[0].id, value="short")
+    assert len((await engine.get(paused.run_id).result()).content) == MB
+    for client in (bare, await site.start(store=f"sqlite:///{tmp_path}/another.db")):
+        with pytest.raises(ConfigurationError, match="BIDE_STORE"):
+            await client.get(paused.run_id).result()
+    assert len(endpoint.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "options"),
+    [(200, 30_000, {}), (200, 30_000, {"inline": True}), (250, 250_000, {})],
+    ids=["middling", "middling inline", "large"],
+)
+async def test_one_reply_with_hundreds_of_calls_completes(site, endpoint, count, size, options):
+    @tool(**options)
+    async def echo(text: str) -> str:
+        return text[:30_000]
+
+    endpoint.script(Says(calls=[Call("echo", {"text": f"{n:03}".ljust(size, "x")}) for n in range(count)]), "Done.")
+    agent = Agent("clerk", model=endpoint.model(), tools=[echo])
+    result = await (await site.start(agent, heartbeat_timeout=30)).run(agent, "Go")
+    assert [each.content[:3] for each in result.tool_results] == [f"{n:03}" for n in range(count)]
+    assert {len(each) for each in endpoint.requests[-1].results} == {30_000}
+    await site.replay()
+
+
+async def test_a_hundred_large_calls_wait_for_approval_at_once(site, endpoint):
+    endpoint.script(Says(calls=[Call("post", {"text": "x" * 30_000})] * 100), "Done.")
+
+    @tool(approval=True)
+    def post(text: str) -> int:
+        return len(text)
+
+    agent = Agent("clerk", model=endpoint.model(), tools=[post])
+    engine = await site.start(agent, heartbeat_timeout=30)
+    paused = await engine.run(agent, "Go")
+    assert [len(each.arguments["text"]) for each in paused.interrupts] == [30_000] * 100
+    for interrupt in paused.interrupts:
+        await site.client.get_workflow_handle(paused.run_id).signal("resume", {"interrupt_id": interrupt.id})
+    assert [each.content for each in (await engine.get(paused.run_id).result()).tool_results] == ["30000"] * 100
+
+
+@pytest.mark.parametrize("inline", [False, True])
+async def test_a_long_run_continues_as_new_unseen(site, endpoint, inline):
+    @tool(inline=inline)
+    async def read(ctx: ToolContext, page: int) -> str:
+        if page == 20:
+            ctx.ask("Go on?")
+        return f"{page:02}{ctx.context}".ljust(300_000, "x")
+
+    endpoint.script(lambda request: calls("read", page=n) if (n := len(request.results)) < 30 else "Done.")
+    agent = Agent("reader", model=endpoint.model(), tools=[read], inline=inline)
+    engine = await site.start(agent)
+    paused = await engine.run(agent, "Read", id="long", context="!")
+    await engine.get("long").resume(paused.interrupts[0].id)
+
+    result = await (await engine.start(agent, "Read", id="long", context="!")).result()
+    assert [each[:3] for each in endpoint.requests[-1].results] == [f"{n:02}!" for n in range(30)]
+    assert (result.iterations, result.metadata.usage.total_tokens, len(result.messages)) == (31, 31 * 15, 62)
+    assert len(await site.histories("long")) == 3
+    await site.replay()
+
+
+async def test_history_holds_each_result_once(site, endpoint):
+    endpoint.script(lambda request: calls("read") if len(request.results) < 20 else "Done.")
+    agent = Agent("reader", model=endpoint.model(), tools={"read": lambda: "needle".ljust(4_000, "x")})
+    await (await site.start(agent)).run(agent, "Read")
+    [history] = await site.histories()
+    assert sum(event.SerializeToString().count(b"needle") for event in history.events) == 20
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+async def test_what_is_past_a_limit_is_refused_and_nothing_is_lost(site, endpoint):
+    def ask(ctx: ToolContext) -> str:
+        return "r" * 101 * MB if ctx.ask("Anything?", answer_type=object) else ""
+
+    endpoint.script(Says(calls=[Call("ask")] * 501), calls("ask"), "Done.")
+    agent = Agent("clerk", model=endpoint.model(), tools=[ask])
+    engine = await site.start(agent, heartbeat_timeout=30)
+    with pytest.raises(LimitExceededError, match="101 MB, and the limit for one value is 100 MB"):
+        await engine.start(agent, "m" * 101 * MB)
+    for depth in (70, 100_000):
+        with pytest.raises(LimitExceededError, match="nested more than 64"):
+            await engine.start(agent, "Go", context=nested(depth))
+    with pytest.raises(ConfigurationError, match="labels take more than"):
+        await engine.start(agent, "Go", labels={"note": "é" * 1_000})
+
+    paused = await engine.run(agent, "Go")
+    run, [interrupt] = engine.get(paused.run_id), paused.interrupts
+    assert {each.content for each in paused.tool_results} == {
+        "Not run: one reply may make at most 500 calls. Make fewer at a time."
+    }
+    with pytest.raises(LimitExceededError, match="101 MB"):
+        await run.resume(interrupt.id, value="v" * 101 * MB)
+    with pytest.raises((InvalidAnswerError, LimitExceededError), match="nested more than 64"):
+        await run.resume(interrupt.id, value=nested(70))
+    await run.resume(interrupt.id, value=nested(60))
+    assert (await run.result()).tool_results[-1].content.startswith("The tool ran. What it returned is 101 MB")
