@@ -44,7 +44,7 @@ class Place:
 class Cursor:
     place: Place = field(default_factory=Place)
     over: bool = False
-    """The reader was given an end that the history does not hold yet."""
+    """The reader has had an end that no retry can follow, whatever the history may still gain."""
 
     def write(self, execution: str) -> str:
         """The checksum covers the root's execution, so that no other run takes the cursor, even under the same id."""

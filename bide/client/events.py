@@ -5,20 +5,16 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
-from bide.agents.output import typed
 from bide.agents.schemas import Shape
 from bide.client.cursors import Cursor
 from bide.client.feed import Feed
-from bide.client.outcomes import error_of, status_of
-from bide.core.data import explain
-from bide.core.errors import OutputValidationError
+from bide.client.outcomes import error_of, status_of, typed_output
 from bide.core.events import EndEvent, Event
 from bide.core.protocol import Completed
-from bide.store.history import ENDS, History, is_cancelled_with_no_worker
+from bide.store.history import History, is_cancelled_with_no_worker
 
 _CANCEL_POLL = 0.5
 
@@ -64,16 +60,15 @@ class _Reader:
                 await self._wake.wait()
             elif free := [feed for feed in feeds if feed.queue and feed.is_free()]:
                 feed = min(free, key=lambda each: each.queue[0].time)
-                is_last = feed is root and feed.queue[0].kind in ENDS
                 yield await feed.take()
-                if is_last and not root.record.successor and (retry := await self._retry()):
-                    await feed.step()
-                    root.go_on(retry)
-                    continue
-                if is_last and not root.record.successor:
+                ended = feed is root and root.record.end is not None and not root.record.successor
+                retry = await self._retry() if ended else None
+                if ended and not retry:
                     self._cursor.over = status_of(root.record) != "failed"
                     yield root.teller.counted(await self._end(root.record.end))
                 await feed.step()
+                if retry:
+                    root.go_on(retry)
             elif root.record.cancelled and is_cancelled_with_no_worker(await self._history.describe()):
                 for feed in feeds:
                     yield feed.teller.drafted(None)
@@ -104,18 +99,12 @@ class _Reader:
     async def _end(self, end: HistoryEvent | None) -> EndEvent:
         record, source = self.root.record, self.root.teller.source
         if not (end and end.HasField("workflow_execution_completed_event_attributes")):
-            error, usage = await error_of(self._history, end), record.snapshot and record.snapshot.usage
+            error, usage = await error_of(self._history, end), record.snapshot.usage if record.snapshot else None
             status: Any = status_of(record)
             return EndEvent(status=status, error=str(error), usage=usage, **source)
         payload = end.workflow_execution_completed_event_attributes.result.payloads[0]
         done: Completed = await self._history.decode(payload, Completed)
         output = done.output
         if self._shape and (conclusion := await self.root.conclusion()):
-            try:
-                output = typed(self._shape, conclusion)
-            except ValidationError as error:
-                raise OutputValidationError(
-                    f"The output of run {self._history.run_id!r} does not fit the type that was asked for here: "
-                    f"{explain(error)}. Read it as JSON with engine.get(id)."
-                ) from None
+            output = typed_output(self._history.run_id, self._shape, conclusion)
         return EndEvent(status="completed", content=done.content, output=output, usage=done.snapshot.usage, **source)
