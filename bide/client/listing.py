@@ -103,14 +103,20 @@ class Matches(AsyncIterator[T], Generic[T]):
     async def page(self, token: str | None, runs: int) -> tuple[list[T], str | None]:
         """What so many runs give, and the token of the next page if there may be one."""
         found: list[list[T]] = []
-        position = self._position(token) if token else b""
-        # Temporal's position describes the last row that it gave, so a page must end on a run that matches.
-        while True:
-            batch, position = await self._batch(position, runs - len(found))
-            found += batch
-            if len(found) >= runs or not position:
-                items = {each.id: each for run in found for each in run}
-                return list(items.values()), self._token(position) if position else None
+        position, size = self._position(token) if token else b"", runs
+        while wanted := runs - len(found):
+            rows, after = await self._batch(position, size)
+            hits = [index for index, row in enumerate(rows) if row]
+            if len(hits) >= wanted and hits[wanted - 1] + 1 < len(rows):
+                # Temporal's position describes the last row that it gave, which must not be another tenant's.
+                size = hits[wanted - 1] + 1
+                continue
+            found += filter(None, rows)
+            size = wanted - len(hits) if hits else min(4 * size, _BATCH)
+            if not (position := after):
+                break
+        items = {each.id: each for run in found for each in run}
+        return list(items.values()), self._token(position) if position else None
 
     async def _iterate(self) -> AsyncIterator[T]:
         seen: set[str] = set()  # A run that continues as new meanwhile may be listed twice.
@@ -124,6 +130,7 @@ class Matches(AsyncIterator[T], Generic[T]):
                 return
 
     async def _batch(self, position: bytes, size: int) -> tuple[list[list[T]], bytes]:
+        """What each of so many rows gives, which may be nothing, and the position after them."""
         connection = self._listing.connection
         client = connection.client
         if not connection.has_attributes and "Bide" in self._query and not await ask(lambda: are_registered(client)):
@@ -132,8 +139,7 @@ class Matches(AsyncIterator[T], Generic[T]):
             namespace=client.namespace, query=self._query, page_size=size, next_page_token=position
         )
         response = await ask(lambda: client.workflow_service.list_workflow_executions(request, retry=True))
-        found = await asyncio.gather(*map(self._check, response.executions))
-        return [items for items in found if items], response.next_page_token
+        return await asyncio.gather(*map(self._check, response.executions)), response.next_page_token
 
     async def _check(self, info: WorkflowExecutionInfo) -> list[T]:
         listing, run = self._listing, _info(info)

@@ -23,10 +23,10 @@ class StartRequest(_Request):
 
     agent: str
     message: str | list[str | Part] | None = None
-    id: str | None = Field(None, min_length=1, description="Makes the request safe to repeat.")
-    session: str | None = Field(None, min_length=1)
+    id: str | None = Field(default=None, min_length=1, description="Makes the request safe to repeat.")
+    session: str | None = Field(default=None, min_length=1)
     if_busy: IfBusy = "fail"
-    stream: bool = Field(False, description="Give the events' text token by token.")
+    stream: bool = Field(default=False, description="Give the events' text token by token.")
     user_id: str | None = None
     labels: dict[str, str] | None = None
     context: Any = None
@@ -36,12 +36,12 @@ class StartRequest(_Request):
 
 
 class ResumeRequest(_Request):
-    value: Any = Field(None, description="The answer, if the interrupt has an `answer_schema`.")
-    arguments: dict[str, Any] | None = Field(None, description="The arguments to change.")
+    value: Any = Field(default=None, description="The answer, if the interrupt has an `answer_schema`.")
+    arguments: dict[str, Any] | None = Field(default=None, description="The arguments to change.")
 
 
 class RejectRequest(_Request):
-    reason: str | None = Field(None, description="The model is told this.")
+    reason: str | None = Field(default=None, description="The model is told this.")
 
 
 class SendRequest(_Request):

@@ -1,6 +1,6 @@
 """The API's routes. A run's id may hold slashes, so the route that ends with one comes last."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
 
@@ -25,7 +25,7 @@ from bide.web.caller import Identified
 from bide.web.conversation import messages_so_far
 
 # Idempotency keys and a provider's own reasoning are for tools and models, not for readers.
-_PRIVATE = {"reasoning": True, "doubts": True, "tool_calls": {"__all__": {"key"}}}
+_PRIVATE: Any = {"reasoning": True, "doubts": True, "tool_calls": {"__all__": {"key"}}}
 
 router = APIRouter(responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}})
 router.include_router(streaming.router)

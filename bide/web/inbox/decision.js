@@ -14,16 +14,18 @@ export function decision(interrupt, send) {
   const editing = el("section", { hidden: true }, el("h3", {}, "Your changes"));
   let editor = null;
 
-  const approve = el("button.primary", {}, verb);
+  // The second half of a double click was aimed at whatever was here before.
+  const approve = el("button.primary", { onclick: (event) => event.detail > 1 && event.preventDefault() }, verb);
   const edit = button("Edit arguments", () => setEditing(!editor));
   const reject = button("Reject…", () => setRejecting(true), ".danger");
-  const actions = el("div.actions", {}, approve, (hasArguments || Object.keys(interrupt.arguments_schema.properties ?? {}).length > 0) && edit, reject);
+  const editable = hasArguments || Object.keys(interrupt.arguments_schema.properties ?? {}).length > 0;
+  const actions = el("div.actions", {}, approve, editable && edit, reject);
   const reason = el("textarea", { rows: 2 });
   const rejection = el("form.rejection", { hidden: true, onsubmit: submitting(sendRejection) },
     el("label", {}, "Why? The agent is told what you write.", reason),
     el("div.actions", {},
       el("button.primary.danger", {}, "Reject"), button("Go back", () => setRejecting(false), ".quiet")));
-  rejection.onkeydown = (event) => event.key === "Escape" && setRejecting(false);
+  rejection.addEventListener("keydown", (event) => event.key === "Escape" && setRejecting(false));
 
   function setEditing(on) {
     editor?.node.remove();

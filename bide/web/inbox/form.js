@@ -52,9 +52,10 @@ function resolve(schema, root) {
     const options = all.filter((each) => each.type !== "null");
     nullable ||= options.length < all.length;
     if ($ref) {
-      schema = { ...$ref.split("/").slice(1).reduce((found, key) => found?.[key], root), title: undefined, ...own };
+      schema = { ...$ref.split("/").slice(1).reduce((found, key) => found?.[key], root), ...own };
     } else if (options.length === 1) {
-      schema = { ...options[0], ...own, type: options[0].type };
+      if (Array.isArray(own.type)) delete own.type;
+      schema = { ...options[0], ...own };
     } else {
       return { ...own, nullable, ...(all.length && { type: undefined }) };
     }

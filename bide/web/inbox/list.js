@@ -76,12 +76,15 @@ export class List {
     [this.items, this.#next] = [items, next];
     const rows = new Map(items.map((each) => [each.id, this.#rows.get(each.id) ?? row(each)]));
     for (const [id, each] of this.#rows) if (!rows.has(id)) each.remove();
-    [...rows.values()].forEach((each, at) => list.children[at] === each || list.insertBefore(each, list.children[at] ?? null));
+    for (const [at, each] of [...rows.values()].entries()) {
+      if (list.children[at] !== each) list.insertBefore(each, list.children[at] ?? null);
+    }
     this.#rows = rows;
     this.mark(this.#current);
     const paged = Boolean(next) || this.#tokens.length > 0;
     const total = `${items.length}${paged ? "+" : ""}`;
-    say(count, items.length ? `${total} waiting${this.query.size ? ", filtered" : ""}` : `Nothing ${this.query.size ? "matches" : "is waiting"}`);
+    if (this.query.size) say(count, items.length ? `${total} waiting, filtered` : "Nothing matches");
+    else say(count, items.length ? `${total} waiting` : "Nothing is waiting");
     document.title = items.length ? `(${total}) Approvals` : "Approvals";
     pager.hidden = !paged;
     [newer.ariaDisabled, older.ariaDisabled] = [String(!this.#tokens.length), String(!next)];

@@ -19,7 +19,8 @@ export class Request {
   /** `inbox.changed()` is called when the list is out of date, and `inbox.next()` opens another request. */
   constructor(runId, id, inbox) {
     [this.#runId, this.#id, this.#inbox, this.#talk] = [runId, id, inbox, conversation(runId)];
-    this.node = el("article", {}, el("div.card", {}, this.#heading, this.#facts, this.#problem, this.#outcome), this.#talk.node);
+    const card = el("div.card", {}, this.#heading, this.#facts, this.#problem, this.#outcome);
+    this.node = el("article", {}, card, this.#talk.node);
   }
 
   /** Follow the run. Only the request in view does, since a browser allows a site few connections. */
@@ -76,11 +77,12 @@ export class Request {
     this.#interrupt = interrupt;
     const { facts, controls } = decision(interrupt, (verb, body) => this.#send(verb, body));
     const { agent, tool, user_id: user, labels, created_at: asked, expires_at: due } = interrupt;
-    this.#controls = interrupt.can_answer ? controls : el("p.notice", { hidden: Boolean(this.#answer) }, "You can see this request, but you may not answer it.");
+    const readOnly = el("p.notice", {}, "You can see this request, but you may not answer it.");
+    this.#controls = interrupt.can_answer ? controls : readOnly;
     this.#heading.replaceChildren(text(interrupt.reason));
     this.#facts.replaceWith(el("div", {},
       el("p.lead", {}, el("b", {}, text(agent)), " asked ", time(asked), ", in a call to ", el("code", {}, text(tool))),
-      due && el("p.deadline", {}, "Expires ", time(due), ` (${clock(due)}), which counts as a rejection.`),
+      due && el("p.deadline", {}, "Expires ", time(due), ` (${clock(due)}), unless it is answered.`),
       el("ul.tags", { "aria-label": "User and labels" },
         [...(user ? [["user", user]] : []), ...Object.entries(labels)].map(([name, value]) =>
           el("li", {}, el("span", {}, text(name)), " ", text(value)))),
