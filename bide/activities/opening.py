@@ -16,6 +16,7 @@ from bide.agents.tracing import open_trace
 from bide.core.errors import ConfigurationError, RunNotFoundError, SessionBusyError, UnavailableError
 from bide.core.protocol import Pinned, Report, Start, Task
 from bide.core.step import Step, fold_doubts
+from bide.core.transcript import Entry
 from bide.store.history import History
 from bide.store.rebuilds import check_original
 from bide.store.sessions import Lease
@@ -51,7 +52,7 @@ async def _pin(host: Host, agent: Agent[Any], start: Start) -> Pinned:
     return Pinned(
         instructions="\n\n".join(filter(None, (own, appended))),
         model=str(models[0]),
-        tools={name: each.spec(name) for name, each in (await agent.all_tools(fresh=True)).items()},
+        tools={name: each.spec(name) for name, each in (await agent.all_tools()).items()},
         output=agent.output_spec,
         max_iterations=agent.max_iterations,
         token_budget=agent.token_budget,
@@ -79,11 +80,12 @@ async def _load_session(host: Host, attempt: Attempt, view: View, session: str) 
     while chain and chain[-1].page.turn == view.turn:
         chain.pop()
     entries = [entry for link in chain for entry in link.page.entries]
+    abandoned: list[Entry] = list(Step.after(entries).abandon())
     return Report(
-        entries=list(Step.after(entries).abandon()),
+        entries=abandoned,
         page=chain[-1].key if chain else None,
         base=len(entries),
-        doubts=fold_doubts({}, entries) or None,
+        doubts=fold_doubts({}, entries + abandoned) or None,
     )
 
 

@@ -88,7 +88,7 @@ class _Entry:
 
     async def run(self) -> Report | None:
         """On the application's loop. None means that the call did not begin."""
-        tool = self._agent.tools.get(self._name) or (await self._agent.all_tools(fresh=False)).get(self._name)
+        tool = await self._agent.find_tool(self._name)
         if not isinstance(tool, AnyTool):
             raise UnavailableError(f"No worker has the tool {self._name!r} of agent {self._agent.name!r}.")
         if self._repeatable and not tool.policy.repeatable:  # A deploy has taken that back.

@@ -17,12 +17,15 @@ from bide.agents.signatures import accepts
 from bide.agents.toolkits import Toolkit, flatten, named
 from bide.agents.tools import AnyTool, ToolSource, as_tool, check_name
 from bide.core import visibility
-from bide.core.errors import ConfigurationError
+from bide.core.data import digest
+from bide.core.errors import ConfigurationError, UnavailableError
 from bide.core.protocol import FINAL_ANSWER, OutputMode, ToolSpec
 from bide.providers import Model, resolve
 
 OutputT = TypeVar("OutputT", default=None, covariant=True)
 
+# With `| None` in the annotation, mypy would read `output=A | B` as an expression and not as a type.
+_UNTYPED: Any = None
 _TASK = {"type": "string", "minLength": 1, "description": "The whole task. The agent sees nothing else."}
 
 
@@ -37,7 +40,7 @@ class Agent(Generic[OutputT]):
         instructions: str | Callable[[Any], str | Awaitable[str]] = "",
         description: str = "",
         tools: Iterable[Any] | Mapping[str, Any] = (),
-        output: TypeForm[OutputT] | None = None,
+        output: TypeForm[OutputT] = _UNTYPED,
         output_mode: OutputMode = "tool",
         output_retries: int | Literal["default"] | None = "default",
         params: Mapping[str, Any] | None = None,
@@ -120,12 +123,29 @@ class Agent(Generic[OutputT]):
         own = {str(model): model for model in reversed(self.models)}
         return [own.get(name) or own.get(str(model := resolve(name)), model) for name in names]
 
-    async def all_tools(self, *, fresh: bool) -> dict[str, "AnyTool | Agent[Any]"]:
+    async def all_tools(self) -> dict[str, "AnyTool | Agent[Any]"]:
         tools = dict(self.tools)
         for prefix, source in self.sources:
-            for name, each in (await source.tools(fresh=fresh)).items():
-                self._add(tools, f"{prefix}_{name}" if prefix else name, each)
+            for name, each in (await source.tools(fresh=True)).items():
+                self._add(tools, _prefixed(prefix, name), each)
         return tools
+
+    async def find_tool(self, name: str) -> "AnyTool | Agent[Any] | None":
+        """A source that is down holds up only the calls that no other source can take."""
+        if name in self.tools:
+            return self.tools[name]
+        outage = None
+        for prefix, source in self.sources:
+            try:
+                if not prefix or name.startswith(f"{prefix}_"[:57]):
+                    for own, each in (await source.tools(fresh=False)).items():
+                        if _prefixed(prefix, own) == name:
+                            return each
+            except UnavailableError as error:
+                outage = error
+        if outage:
+            raise outage
+        return None
 
     def spec(self, name: str) -> ToolSpec:
         """This agent as another's tool."""
@@ -169,6 +189,11 @@ class Agent(Generic[OutputT]):
     def _require(self, holds: object, rule: str) -> None:
         if not holds:
             raise ConfigurationError(f"Agent {self.name!r}: {rule}.")
+
+
+def _prefixed(prefix: str | None, name: str) -> str:
+    whole = f"{prefix}_{name}" if prefix else name
+    return whole if len(whole) <= 64 else f"{whole[:57]}_{digest(whole)[:6]}"
 
 
 def family(agents: Iterable[Agent[Any]]) -> dict[str, Agent[Any]]:

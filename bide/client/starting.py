@@ -1,5 +1,6 @@
 """Start a run's workflow: once for an id, and only if its session and its prompts allow."""
 
+import re
 import uuid
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from bide.core import visibility
 from bide.core.data import clip, digest, dump
 from bide.core.errors import BideError, ConfigurationError, RunConflictError, RunNotFoundError
 from bide.core.limits import check_size
-from bide.core.markdown import plain
+from bide.core.markdown import verbatim
 from bide.core.opening import past_entries, rebuilt_interrupts, request_digest
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW, Start
 from bide.store.history import History, ask, unwrapped
@@ -29,12 +30,14 @@ async def start_run(connection: Connection, start: Start, run_id: str | None) ->
     asked = rebuilt_interrupts(start)
     interrupt_ids = sorted(each.id for each in asked)
     if run_id is not None:
-        _check_id(run_id)
+        check_id(run_id)
     elif asked:
         run_id = f"rebuilt-{digest(interrupt_ids)}"
     if run_id and (start.session or asked) and await _exists(connection, run_id, start):
         return run_id
-    run_id = run_id or f"{visibility.escape(start.agent)[:40]}-{uuid.uuid4().hex[:20]}"
+    # The Temporal UI cannot open an id that holds a %, and a shell takes one that begins with - for an option.
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", start.agent)[:40].strip("-") or "run"
+    run_id = run_id or f"{name}-{uuid.uuid4().hex[:20]}"
     if asked:
         await check_original(connection.client, asked[0].run_id, interrupt_ids)
         owner = await connection.access(lambda store: store.claimant(interrupt_ids))
@@ -64,7 +67,7 @@ async def _launch(connection: Connection, run_id: str, start: Start) -> None:
         task_queue=connection.task_queue,
         id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
         search_attributes=TypedSearchAttributes(pairs),
-        static_summary=plain(start.agent),
+        static_summary=verbatim(start.agent),
         request_eager_start=connection.has_worker,
     )
     try:
@@ -99,7 +102,7 @@ async def _is_in_session(connection: Connection, run_id: str, session: str | Non
         return False
 
 
-def _check_id(run_id: str) -> None:
+def check_id(run_id: str) -> None:
     fits = isinstance(run_id, str) and run_id.isprintable() and 0 < len(run_id.encode()) <= _LONGEST_ID
     if not fits or run_id != run_id.strip() or SUBAGENT_MARK in run_id:
         raise ConfigurationError(

@@ -40,17 +40,18 @@ class Journal:
         self._tail = _Unsealed(None, 0, [], [0], [])
         if resumed := start.resumed:
             past = resumed.snapshot
-            self.open(resumed.pinned, past.page, past.base, past.doubts or {})
-            for entry in past.tail:
-                self._write(entry)
+            self.open(resumed.pinned, past.page, past.base, past.doubts or {}, past.tail)
             self.turn, self.started_at, self.step = past.turn, past.started_at, resumed.step
             self.usage, self.iterations, self.corrections = past.usage, past.iterations, resumed.corrections
             self.last_reply, self.bytes_written = resumed.last_reply or "", 0
 
-    def open(self, pinned: Pinned, page: str | None, base: int, doubts: dict[str, str]) -> None:
+    def open(self, pinned: Pinned, page: str | None, base: int, doubts: dict[str, str], tail: list[Entry]) -> None:
+        """Begin where another execution, or the session's last turn, left off."""
         self._tail = _Unsealed(page, base, [], [zlib.crc32(dump([page, pinned]))], [])
         self.pinned = pinned
-        self.doubts.update(doubts)
+        self.doubts = self.doubts | doubts
+        for entry in tail:
+            self._write(entry)
 
     def recall(self, entry: Entry) -> None:
         """Add an entry from before this run, which costs it nothing."""

@@ -13,6 +13,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from bide.core.data import Data, dump
 from bide.core.errors import BideError, revive
+from bide.core.unreadable import why_unreadable
 
 _JSON = b"json/plain"
 
@@ -37,6 +38,8 @@ class JsonConverter(PayloadConverter):
         if plain and isinstance(hint, type) and issubclass(hint, Data):
             return hint.model_validate_json(payload.data)
         if hint not in (None, Any):
+            if hint is not RawValue and (error := why_unreadable(payload)):
+                raise error
             return DataConverter.default.payload_converter.from_payload(payload, hint)
         try:
             return from_json(payload.data) if plain else DataConverter.default.payload_converter.from_payload(payload)
@@ -58,6 +61,8 @@ def to_failure(error: BideError, *, retry_in: float | None = None, logged: bool 
 
 
 def from_failure(failure: ApplicationError) -> BideError:
+    if failure.details and (error := why_unreadable(failure.details[0])):
+        return error
     details = failure.details[0] if failure.details and isinstance(failure.details[0], dict) else {}
     return revive(failure.type, failure.message, details)
 

@@ -178,6 +178,8 @@ class Completed(Versioned):
     status: Literal["completed"] = "completed"
     content: str
     output: Any = None
+    source: Any = None
+    """The output as the model wrote it, where validation changed it."""
     snapshot: Snapshot
 
 

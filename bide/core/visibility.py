@@ -20,7 +20,8 @@ KEYS: tuple[SearchAttributeKey[Any], ...] = (AGENT, STATUS, USER, LABELS, ASKING
 
 _LONGEST_KEYWORD = 255
 _LONGEST_LIST = 1_800
-_UNSAFE = re.compile(r"[^A-Za-z0-9_.@:+\-\x80-\ud7ff\ue000-\U0010ffff]")
+# U+2661 is what a SQLite visibility store splits keyword lists at.
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.@:+\-\x80-\u2660\u2662-\ud7ff\ue000-\U0010ffff]")
 
 
 def escape(text: str) -> str:

@@ -16,7 +16,7 @@ from bide.agents.context import as_json
 from bide.agents.schemas import Shape
 from bide.client.engine import StartOptions
 from bide.client.run import MessageInput
-from bide.client.starting import _check_id
+from bide.client.starting import check_id
 from bide.core.data import dump, explain
 from bide.core.errors import BideError, ConfigurationError, OutputValidationError, RunCancelledError, RunConflictError
 from bide.core.limits import check_size
@@ -61,7 +61,8 @@ class ChildRun(Generic[OutputT]):
             raise self._error(failure) from None
         done: Completed = JsonConverter().from_payloads([raw.payload], [Completed])[0]
         try:
-            output = self._shape.parse(done.output) if self._shape else done.output
+            source = done.output if done.source is None else done.source
+            output = self._shape.restore(source, done.output) if self._shape else done.output
         except ValidationError as error:
             raise OutputValidationError(
                 f"The output of run {self.id!r} does not fit the type that was asked for here: {explain(error)}. "
@@ -116,7 +117,7 @@ async def start_agent(
     check_size(len(dump(start)), "The run's input")
     if run_id is None:
         run_id = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:40]}-{workflow.uuid4().hex[:20]}"
-    _check_id(run_id)
+    check_id(run_id)
     try:
         # Raw in both directions, so that it does not matter which payload converter the application has.
         handle = await workflow.start_child_workflow(

@@ -21,6 +21,7 @@ from bide.core.data import clip
 from bide.core.errors import BideError, RunNotFoundError, UnavailableError
 from bide.core.interrupts import SIGNALS, Answer, AnswerSignal, Interrupt, Ledger
 from bide.core.protocol import NOTE, WORKFLOW, Note, Report, Snapshot, Start
+from bide.core.unreadable import why_unreadable
 from bide.store.values import owned_by
 
 T = TypeVar("T")
@@ -150,7 +151,10 @@ class History:
     async def input(self, first: HistoryEvent) -> Any:
         """What an execution was started with, which may be anything."""
         payloads = first.workflow_execution_started_event_attributes.input.payloads
-        return await self.decode(payloads[0]) if len(payloads) == 1 else None
+        fields = await self.decode(payloads[0]) if len(payloads) == 1 else None
+        if error := why_unreadable(fields):
+            raise error
+        return fields
 
     async def executions(self) -> list[str]:
         """The Temporal run ids of the run, oldest first. Retention may have removed all but the last."""

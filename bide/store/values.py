@@ -23,6 +23,7 @@ from temporalio.converter import (
 
 from bide.core.errors import ConfigurationError, UnavailableError
 from bide.core.payloads import JsonConverter
+from bide.core.unreadable import Tolerant
 from bide.store.sql import Store
 
 T = TypeVar("T")
@@ -102,4 +103,4 @@ def with_store(converter: DataConverter, access: Access, codec: PayloadCodec | N
 
 
 def data_converter(access: Access, codec: PayloadCodec | None) -> DataConverter:
-    return with_store(DataConverter(payload_converter_class=JsonConverter), access, codec)
+    return with_store(DataConverter(payload_converter_class=JsonConverter), access, Tolerant(codec) if codec else None)

@@ -39,6 +39,7 @@ from bide.core.protocol import (
     Start,
 )
 from bide.core.transcript import Conclusion
+from bide.core.unreadable import why_unreadable
 from bide.workflows import display
 from bide.workflows.allowance import Allowance
 from bide.workflows.board import Board
@@ -63,10 +64,14 @@ class AgentRun:
     @workflow.init
     def __init__(self, *args: Any) -> None:
         self._malformed: BideError | None = None
+        self._signals = 0
+        unreadable = why_unreadable(args[0]) if args else None
+        if unreadable and (workflow.unsafe.is_replaying() or workflow.info().continued_run_id):
+            raise unreadable  # Another worker could read it, so only this task fails.
         try:
             self._start = Start.checked(args[0] if len(args) == 1 else None)
         except BideError as error:
-            self._start, self._malformed = Start(agent="?"), error
+            self._start, self._malformed = Start(agent="?"), unreadable or error
         self._journal = LIVE[workflow.info().run_id] = Journal(self._start, workflow.info().run_id, workflow.now())
         self._dispatcher = Dispatcher(self._journal)
         self._board = Board(self._journal, self._usage)
@@ -112,8 +117,8 @@ class AgentRun:
             plan = Plan("open_run", plain(start.agent), inline=True)
             report = await self._call(plan, **rebuild)
             if report.pinned and not start.resumed:
-                journal.open(report.pinned, report.page, report.base or 0, report.doubts or {})
-                for entry in (*report.entries, *past):
+                journal.open(report.pinned, report.page, report.base or 0, report.doubts or {}, report.entries)
+                for entry in past:
                     journal.recall(entry)
                 if report.pinned.output and journal.step.finished and not (journal.step.conclusion or start.message):
                     journal.recall(Conclusion(error="OutputParseError", problem="The reply was no typed answer."))
@@ -183,7 +188,8 @@ class AgentRun:
         conclusion = self._journal.step.conclusion
         content, output = self._journal.last_reply, conclusion.output if conclusion else None
         await self._close(self._end_event(status="completed", content=content, output=output))
-        return Completed(content=content, output=output, snapshot=self._snapshot())
+        source = conclusion.source if conclusion else None
+        return Completed(content=content, output=output, source=source, snapshot=self._snapshot())
 
     async def _fail(self, error: BideError) -> FailureError:
         cancelled = workflow.cancellation_reason() is not None
@@ -288,6 +294,13 @@ class AgentRun:
             return
         self._journal.bytes_written += len(args[0].payload.data)
         payload = workflow.payload_converter().from_payload(args[0].payload)
+        self._signals += 1
+        unreadable = why_unreadable(payload)
+        # The marker keeps it ignored in a replay on a worker that has the key.
+        if (unreadable or workflow.unsafe.is_replaying()) and workflow.patched(f"unreadable-{self._signals}"):
+            return
+        if unreadable:
+            raise unreadable  # It was read the first time.
         with suppress(ValidationError):
             if name in SIGNALS:
                 self._inbox.receive(SIGNALS[name], payload)
