@@ -17,7 +17,7 @@ from bide.agents.schemas import Shape
 from bide.core.data import Duration, digest, dump, explain, seconds
 from bide.core.errors import ConfigurationError
 from bide.core.limits import check_depth
-from bide.core.protocol import text_as_parts
+from bide.core.messages import text_as_parts
 from bide.core.transcript import Item
 
 T = TypeVar("T")
@@ -148,7 +148,9 @@ class ToolContext:
 def as_json(value: Any, what: str) -> Any:
     try:
         plain = json.loads(dump(to_jsonable_python(value)))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError) as error:
+        if "id repeated" not in str(error):  # A value that holds itself has no depth to measure.
+            check_depth(value, what)
         raise ConfigurationError(f"{what} must be JSON or a pydantic model, not {type(value).__name__}.") from None
     check_depth(plain, what)
     return plain

@@ -67,6 +67,7 @@ class RunResult(Data, Generic[OutputT]):
 def build_result(
     run_id: str, snapshot: Snapshot, entries: Sequence[Entry], output: Any, interrupts: list[Interrupt]
 ) -> RunResult[Any]:
+    entries = [entry.model_copy() for entry in entries]  # The originals are cached, and the caller may edit these.
     turn = last_turn(entries)
     messages = conversation(turn)
     reply = next((each for each in reversed(messages) if isinstance(each, Reply)), None)

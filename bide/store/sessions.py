@@ -36,7 +36,7 @@ class Lease:
             if (ahead and queue == row.queue) or await self._swap(replace(row, queue=queue)):
                 break
         if if_busy == "replace":  # On every look, since a run ahead may have claimed the session and not yet begun.
-            for other, _ in ahead:
+            for other, _ in reversed(ahead):  # The holder last, so that none of those who wait gets its turn.
                 await self._cancel(other)
         return [other for other, _ in ahead], row.page
 
