@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -54,7 +54,7 @@ class MCPServer(ToolSource):
             raise ConfigurationError(f'{address}: per_tool= maps names to options, as in {{"pay": {{"timeout": 9}}}}.')
         self._policy = Policy.of(f"* of {address}", options)
         self._policies = {tool: Policy.of(tool, {**options, **own}) for tool, own in per_tool.items()}
-        self._new_line = lambda: Line(address)
+        self._new_line: Callable[[], Line] = lambda: Line(address)
         self._lines: dict[asyncio.AbstractEventLoop, Line] = {}
 
     def __repr__(self) -> str:
