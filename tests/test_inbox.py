@@ -219,7 +219,8 @@ async def test_a_tenant_filters_and_pages_through_only_their_own(site, support, 
         await engine.start(support, str(amount), labels={"tenant": "a", "odd": str(amount % 2)})
     link = f"#run={theirs.run_id}&interrupt={theirs.interrupts[0].id}"
 
-    async with inbox(page, engine, Access("vi", labels={"tenant": "a"}), link):
+    async with inbox(page, engine, Access("vi", labels={"tenant": "a"}), link) as http:
+        await http.sees(27, limit=50)
         rows = page.locator("#list li")
         await expect(page.get_by_text("There is no such request.")).to_be_visible()
         await expect(page.get_by_text("25+ waiting")).to_be_visible()

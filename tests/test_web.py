@@ -62,7 +62,7 @@ class Person:
     async def when(self, run, status):
         async def reached():
             _, view = await self.get(run)
-            return view["status"] == status and (status == "interrupted" or view["ended_at"]) and view
+            return view["status"] == status and (status != "cancelled" or view["ended_at"]) and view
 
         return await until(reached)
 

@@ -125,8 +125,11 @@ async def read_run(caller: Identified, run_id: str) -> RunView:
     """Where a run stands, and its result once it has one. This never waits for the run."""
     run, info = await caller.find(run_id)
     state = await run.state()
+    is_over = state.status not in ("running", "interrupted")
+    if is_over and not info.ended_at:  # It ended between the two reads, or it was cancelled with no worker up.
+        _, info = await caller.find(run_id)
     view = RunView(**{**vars(info), "status": state.status}, interrupts=await caller.shown(state.interrupts))
-    if info.ended_at and state.status not in ("running", "interrupted"):
+    if is_over and info.ended_at:
         try:
             result = await run.result()
         except BideError as error:
