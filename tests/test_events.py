@@ -129,6 +129,20 @@ async def test_the_conversation_so_far_and_an_answer_show_with_no_worker(site, e
     assert (answer.outcome, answer.reason, answer.arguments) == ("rejected", "Too dear", None)
 
 
+async def test_a_sent_message_shows_unless_it_is_malformed_or_too_late(site, endpoint, agent):
+    endpoint.script(calls("pay", amount=5))
+    async with site.engine(agent) as engine:
+        paused = await engine.run(agent, "Go")
+    run, handle = (await site.start()).get(paused.run_id), site.client.get_workflow_handle(paused.run_id)
+    await run.send("In euros")
+    await handle.signal("send", {"message": 7})
+    await handle.signal("send", {"message": "By card"})
+    await run.cancel()
+    await handle.signal("send", {"message": "Never mind"})
+    events = await listed(run.events(follow=False))
+    assert [each.content for each in events if each.type == "message"] == ["In euros", "By card"]
+
+
 async def test_an_expiry_is_an_answer(site, endpoint):
     @tool
     async def hurry(ctx: ToolContext) -> None:
@@ -445,8 +459,8 @@ async def test_what_retention_has_left_can_be_read(site, endpoint, short_executi
     run = await (await site.start(boss)).start(boss, "Go")
     whole = await listed(run.events())
     first = min(await site.histories(run.id), key=lambda each: each.events[0].event_time.ToDatetime())
-    await forget(run.id, first.run_id)
-    await forget(next(each.subagent for each in whole if each.subagent), "")
+    subagent = next(each.subagent for each in whole if each.subagent)
+    await asyncio.gather(forget(run.id, first.run_id), forget(subagent, ""))
 
     left, own = await listed(run.events()), [each for each in whole if not each.subagent]
     assert 4 < len(left) < len(own) and left == own[-len(left) :]

@@ -16,7 +16,7 @@ from bide.client.cursors import Place, Shown
 from bide.client.live import Watch
 from bide.client.telling import Teller
 from bide.core.errors import ConfigurationError, RunNotFoundError
-from bide.core.events import AnswerEvent, Event, InterruptEvent
+from bide.core.events import AnswerEvent, Event, InterruptEvent, MessageEvent
 from bide.core.interrupts import Answer
 from bide.core.messages import Reply
 from bide.core.protocol import WORKFLOW, Bulletin, Start
@@ -266,6 +266,8 @@ class Feed:
         ]
         for interrupt, answer in answers:
             news.append(AnswerEvent.of(interrupt, answer, subagent=self._askers.get(interrupt.id)))
+        if self.record.message:
+            news.append(MessageEvent(content=self.record.message, **self.teller.source))
         return [*news, *self.teller.news((note and note.entries) or ())]
 
     async def _take_start(self, event: HistoryEvent) -> None:

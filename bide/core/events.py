@@ -101,6 +101,13 @@ class AnswerEvent(_Event):
         )
 
 
+class MessageEvent(_Event):
+    """The run accepted a message from `send`. The model gets it with its next call."""
+
+    type: Literal["message"] = "message"
+    content: Content
+
+
 class CompactionEvent(_Event):
     """The model now gets a shortened conversation. The transcript stays whole."""
 
@@ -129,6 +136,7 @@ Event = Annotated[
     | ItemEvent
     | InterruptEvent
     | AnswerEvent
+    | MessageEvent
     | CompactionEvent
     | EndEvent,
     Field(discriminator="type"),

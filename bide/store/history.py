@@ -20,7 +20,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from bide.core.data import clip
 from bide.core.errors import BideError, RunNotFoundError, UnavailableError
 from bide.core.interrupts import SIGNALS, Answer, AnswerSignal, Interrupt, Ledger
-from bide.core.protocol import NOTE, WORKFLOW, Note, Report, Snapshot, Start
+from bide.core.messages import Content
+from bide.core.protocol import NOTE, WORKFLOW, Note, Report, Sent, Snapshot, Start
 from bide.core.unreadable import why_unreadable
 from bide.store.values import owned_by
 
@@ -209,6 +210,8 @@ class Record:
         """By the token of each answer: why it changed nothing, or None if it won."""
         self.sent: dict[str, bool] = {}
         """By the token of each message: whether the run accepted it."""
+        self.message: Content | None = None
+        """The message in the last event, if it held one that the run accepted."""
         self.pending: dict[int, ActivitySerializationContext] = {}
         """The regular activities that have not ended, by the id of the event that scheduled each."""
         self._history, self._task_queue = history, ""
@@ -242,7 +245,7 @@ class Record:
     async def apply(self, event: HistoryEvent) -> tuple[Note | None, list[tuple[Interrupt, Answer]]]:
         """Take the next event. Returns the note that it holds, and the interrupts that it closed."""
         kind = event.WhichOneof("attributes")
-        note, answers, self.last_event = None, [], event.event_id
+        note, answers, self.message, self.last_event = None, [], None, event.event_id
         if kind == "workflow_execution_started_event_attributes":
             started = event.workflow_execution_started_event_attributes
             self.predecessor, self._task_queue = started.continued_execution_run_id, started.task_queue.name
@@ -297,8 +300,9 @@ class Record:
             return []
         fields = await self._history.decode(payloads[0])
         if name == "send":
-            if isinstance(fields, dict) and isinstance(token := fields.get("token"), str):
-                self.sent[token] = not (self.closing or self.cancelled)
+            with suppress(ValidationError):
+                sent, accepted = Sent.model_validate(fields), not (self.closing or self.cancelled)
+                self.sent[sent.token or ""], self.message = accepted, sent.message if accepted else None
             return []
         with suppress(ValidationError):
             signal = AnswerSignal.model_validate(fields)
