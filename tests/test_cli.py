@@ -169,6 +169,7 @@ async def test_run_says_how_to_answer_and_show_tells_who_decided_what(site, bide
     story = [
         "user id    ann",
         "user:      Refund it\n",
+        "user:      Be quick\n",
         'approved   refund(order="7", amount=250) by "finance"',
         'changed to refund(order="7", amount=100)',
         "refunded 100",
@@ -227,13 +228,14 @@ async def test_value_is_text_for_a_text_question_and_json_for_any_other(site, bi
 
     where = (await run.wait()).interrupts[0].id
     missing, broken, wrong = await asyncio.gather(
-        *(
-            bide("resume", run.id, where, *each)
-            for each in ([], ["--value", "{city: Bern}"], ["--value", '{"city": 1}'])
-        )
+        *(bide("resume", run.id, where, *each) for each in ([], ["--value", "city: Bern"], ["--value", '{"city": 1}']))
     )
     assert [each.code for each in (missing, broken, wrong)] == [2, 2, 2]
-    assert "needs a --value" in missing.err and "line 1 column 2" in broken.err and "city: 1 is not" in wrong.err
+    assert (
+        "needs a --value" in missing.err
+        and "not JSON: Expecting value: line 1 column 1" in broken.err
+        and "city: 1 is not" in wrong.err
+    )
     await bide("resume", run.id, where, "--value-file", "-", input='{\r\n"city": "Zürich"}\r\n'.encode("utf-16"))
     assert (await run.result()).tool_results[0].content == "('123', Address(city='Zürich'))"
 

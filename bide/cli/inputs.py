@@ -70,7 +70,8 @@ def answer_value(text: str, schema: dict[str, Any]) -> Any:
         if schema_problem(reading, schema) is None:
             return reading
     # Nothing fits, and the complaint should be about the reading that was meant.
-    return parse_json(text, "--value") if text.lstrip().startswith(("{", "[")) and not is_text else readings[0]
+    is_json = schema.get("type") in ("object", "array") or (text.lstrip().startswith(("{", "[")) and not is_text)
+    return parse_json(text, "--value") if is_json else readings[0]
 
 
 def _finite(text: str) -> float:

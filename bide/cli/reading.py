@@ -60,7 +60,7 @@ async def show(engine: Engine, run_id: str, follow: bool, as_json: bool) -> int:
         try:
             async for event in run.events(follow=follow):
                 (json_line if as_json else narrator.tell)(event)
-                if event.type == "end" and not event.subagent:
+                if event.type == "end":
                     status = event.status
         finally:
             narrator.end_line()

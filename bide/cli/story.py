@@ -79,6 +79,8 @@ def _line(event: Event) -> tuple[str, str] | None:
             return "call", call(event.name, event.arguments)
         case "tool_result":
             return "result", f"{event.name}{'' if event.status == 'ok' else f' ({event.status})'}: {event.content}"
+        case "message":
+            return "user:", text_of(event.content)
         case "item":
             return "item", text_of(event.content)
         case "interrupt":

@@ -18,7 +18,7 @@ def plain(text: str, size: int = 150) -> str:
 def verbatim(text: str, size: int = 150) -> str:
     """Markdown that shows this line. A code span, because backslashes stop neither links nor curled quotes."""
     line = plain(text, size)
-    if re.fullmatch(r"[^\W_]+([ _-][^\W_]+)*", line):
+    if re.fullmatch(r"[^\W_]+([_-][^\W_]+)*", line):
         return line
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}"
