@@ -225,6 +225,7 @@ MISTAKES = [
     ({"tools": {"one": helper(), "two": helper()}}, "Two different agents are named 'worker'"),
     ({"tools": [helper("a")]}, "Two different agents are named 'a'"),
     ({"output": Receipt(total=1)}, "must be a type"),
+    ({"output": search}, "must be a type"),
     ({"output": [Receipt]}, "must be a type"),
     ({"output": {"type": "object"}}, "must be a type"),
     ({"output": "Receipt"}, "must be a type"),

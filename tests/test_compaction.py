@@ -134,6 +134,14 @@ async def test_a_message_that_only_just_fits_goes_whole(site, endpoint):
     assert model.answered[0].transcript[-1] == ("user", "y" * 99_000)
 
 
+async def test_a_long_task_leaves_room_to_work_in_a_small_context(site, endpoint):
+    model = Model(endpoint, 6_000, *[Says("t" * 1_500, [Call("read", {"size": 1_000})])] * 5)
+    engine = await site.start(Agent("a", model=endpoint.model(), tools=[read]))
+
+    assert (await engine.run("a", "Sort these: " + "y" * 5_000)).content == "Done."
+    assert "Sort these" in model.answered[-1].transcript[0][1]
+
+
 async def test_a_huge_item_is_cut_like_a_result(site, endpoint):
     model = Model(endpoint, 20_000, calls("clip", size=100_000))
     engine = await site.start(Agent("a", model=endpoint.model(), tools=[clip], item_types=[Clipping]))

@@ -104,7 +104,7 @@ async def test_any_conversation_reaches_the_model_from_json_as_it_does_from_a_se
         thought = rng.choice([None, "Let me think."])
         step = Says(rng.choice(["", *words]), [call() for _ in range(rng.randint(1, 4))], thought)
         endpoint.script("From JSON.", step, Says(rng.choice(words), reasoning="So."))
-        message = rng.sample(parts, rng.randint(1, 3))
+        message = rng.choice([rng.choice(words), rng.sample(parts, 2), rng.sample(parts, 3)])
         await engine.run("clerk", message, prompts=stored(*prompts))
         run = await engine.start("clerk", message, session="s")
         while (result := await run.wait()).interrupts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -157,6 +158,16 @@ async def test_postponed_annotations_find_local_types_and_ignore_the_return_type
     assert await use([book], book={"seats": [{"row": 4}]}) == ["4"]
 
 
+async def test_the_context_is_never_the_models_to_fill_in(use, endpoint):
+    class Own(ToolContext): ...
+
+    def who(a: ToolContext[dict], b: Annotated[ToolContext | None, "Ours"], c: Own):
+        return a is b is c
+
+    assert await use([who], who={}) == ["true"]
+    assert endpoint.requests[0].tools["who"]["properties"] == {}
+
+
 async def test_fields_give_limits_descriptions_and_defaults(use, endpoint):
     def find(
         words: Annotated[str, "What to look for"],
@@ -190,7 +201,8 @@ async def test_fields_give_limits_descriptions_and_defaults(use, endpoint):
         "Args:\n    order: Its number.",
         "Args:\n    order (str): Its number.",
         "Parameters\n----------\norder : str\n    Its number.",
-        ":param order: Its number.",
+        ":param order: Its number.\n:type order: str",
+        ":param str order: Its number.",
         "@param order: Its number.",
     ],
 )
@@ -209,8 +221,8 @@ def test_the_model_sees_what_a_docstring_says_after_its_parameters():
         """Refund an order.
 
         Args:
-            order: Its number.
-
+            order: Its number,
+                as printed.
         Returns:
             The amount in cents.
 
@@ -225,6 +237,9 @@ def untyped_context(ctx, order: str): ...
 def anything(**options: str): ...
 def connected(db: sqlite3.Connection): ...
 def undefined(share: Fraction): ...
+def lazy(orders: Iterable[str]): ...
+def hidden(pool: object = sqlite3): ...
+def nested(contexts: list[ToolContext]): ...
 def pages(book: str):
     yield book
 
@@ -242,6 +257,9 @@ class Unbound:
         (anything, r"'anything' takes \*\*options.*Name each"),
         (connected, "'connected' has no JSON Schema.*Connection.*deps"),
         (undefined, "'undefined' has no JSON Schema.*Fraction.*TYPE_CHECKING"),
+        (lazy, "'lazy' has no JSON Schema.*write list"),
+        (hidden, "default of parameter 'pool' of tool 'hidden' must be JSON"),
+        (nested, "ToolContext inside another type"),
         (traced(pages), "'pages' is a generator"),
         (lambda order: order, "Write a def"),
         (lambda: 1, "'<lambda>'.*in a map"),

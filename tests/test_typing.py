@@ -31,6 +31,9 @@ class Shop:
     def count(self, item: str) -> int:
         return 1
 
+def stock(ctx: ToolContext[Shop]) -> None:
+    assert_type(ctx.deps, Shop)
+
 async def main(engine: Engine) -> None:
     assert_type((await engine.run(Agent("a", model="m", output=Tree), "Go")).output, Tree)
     assert_type((await engine.run(Agent("a", model="m", output=Point), "Go")).output, Point)

@@ -16,6 +16,7 @@ _SHORTEST_CHUNK = 1_000
 _REQUEST_QUOTED = 4_000
 _ATTACHMENT_SIZE = 4_000
 _GAP_SIZE = 80
+_SUMMARY_NOTE = "[The earlier conversation no longer fits, and was replaced by this summary.]\n"
 _INSTRUCTIONS = (
     "You condense the record of an assistant's work, so that it can go on without it. Keep what the user wants, "
     "decisions, facts, identifiers, and every action taken with its outcome, above all those that must not be "
@@ -55,8 +56,11 @@ class Shortener:
         shorter = self._cut_results(rule, messages, refused // 2)
         if _negotiable(shorter) > 0.75 * refused and refused > _SHORTEST_RESULT:
             first_kept = _first_kept(shorter, refused // 4)
-            rule.summary = await self._summary(shown[:first_kept], max(refused // 4, _SHORTEST_CHUNK))
-            rule.kept = len(shown) - first_kept
+            length, rule.kept = max(refused // 4, _SHORTEST_CHUNK), len(shown) - first_kept
+            rule.summary = await self._summary(shown[:first_kept], length)
+            if not any(map(_is_request, shown[first_kept:])):  # The task at hand must not depend on a summary.
+                request = text_of(next(filter(_is_request, reversed(messages))).content)
+                rule.summary += f"\n\n[The user had asked:]\n{_abridge(request, min(length // 2, _REQUEST_QUOTED))}"
             shorter = self._cut_results(rule, messages, refused // 2)
         if _negotiable(shorter) >= 0.9 * refused:
             return False
@@ -94,14 +98,7 @@ class Shortener:
 def _apply(rule: Compaction, messages: list[Message], *, again: bool) -> list[Message]:
     """The messages as the rule shows them. `again` says that another compaction came before it."""
     first = 0 if rule.kept is None else max(len(messages) - rule.kept, 0)
-    shown: list[Message] = []
-    if rule.summary is not None:
-        note = f"[The earlier conversation no longer fits, and was replaced by this summary.]\n{rule.summary}"
-        request = next((at for at in reversed(range(len(messages))) if _is_request(messages[at])), first)
-        if request < first:
-            quoted = _abridge(text_of(messages[request].content), _REQUEST_QUOTED)
-            note += f"\n\n[The user's last request was:]\n{quoted}"
-        shown.append(UserMessage(content=note))
+    shown: list[Message] = [] if rule.summary is None else [UserMessage(content=_SUMMARY_NOTE + rule.summary)]
     changed, seen = again or bool(shown), _seen(messages)
     for at, message in enumerate(messages[first:], first):
         length = rule.old_results if at < seen else rule.last_results

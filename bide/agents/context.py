@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, Generic, overload
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
-from typing_extensions import TypeForm
+from typing_extensions import TypeForm, TypeVar
 
 from bide.agents.schemas import Shape
 from bide.core.data import Duration, digest, dump, explain, seconds
@@ -21,6 +21,7 @@ from bide.core.messages import text_as_parts
 from bide.core.transcript import Item
 
 T = TypeVar("T")
+DepsT = TypeVar("DepsT", default=Any)
 
 
 class ToolInterrupt(BaseException):
@@ -62,15 +63,15 @@ class ToolInterrupt(BaseException):
 
 
 @dataclass(kw_only=True)
-class ToolContext:
+class ToolContext(Generic[DepsT]):
     """A tool gets this by having a parameter of this type. Make one yourself to call the tool in a unit test."""
 
     run_id: str = ""
     user_id: str | None = None
     context: Any = None
     """The run's JSON context. It is in the history, and reaches the model only if you pass it on."""
-    deps: Any = None
-    """The worker's own objects. They are never recorded."""
+    deps: DepsT = None  # type: ignore[assignment]
+    """The worker's own objects, which are never recorded. `ToolContext[Shop]` gives them their type."""
     logger: Any = field(default_factory=lambda: logging.getLogger("bide.tools"))
     workdir: Path = field(default_factory=Path.cwd)
     idempotency_key: str = ""

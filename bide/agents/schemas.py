@@ -1,7 +1,9 @@
 """From Python types to JSON Schemas, and from JSON back to the very values that were shown."""
 
 import json
-from typing import Any
+from dataclasses import is_dataclass
+from types import FunctionType
+from typing import Any, NoReturn
 
 from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
@@ -11,25 +13,28 @@ from bide.core.data import dump
 from bide.core.errors import ConfigurationError
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title that only repeats the field's name costs tokens on every call."""
-
+class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
+        """A title that only repeats the field's name costs tokens on every call."""
         return False
+
+    def generator_schema(self, schema: Any) -> NoReturn:
+        raise TypeError("an Iterable can be read only once, and recording it would empty it, so write list[...]")
 
 
 class Shape:
     """A Python type as JSON."""
 
     def __init__(self, annotation: Any, what: str) -> None:
-        if annotation is None or isinstance(annotation, str | bool | list | tuple | set | dict | BaseModel):
+        is_record = isinstance(annotation, BaseModel) or is_dataclass(type(annotation))
+        if is_record or isinstance(annotation, str | int | list | tuple | set | dict | FunctionType | None):
             raise ConfigurationError(
                 f"{what} must be a type, such as Order, list[Order] or Order | Refusal, "
                 f"and it is a value of type {type(annotation).__name__}."
             )
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            schema = self._adapter.json_schema(schema_generator=_Untitled)
+            schema = self._adapter.json_schema(schema_generator=_Generator)
         except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, TypeError) as error:
             raise no_schema(what, error) from None
         if "$ref" in schema:  # A type that refers to itself. Providers want the root spelled out.

@@ -5,13 +5,13 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from copy import copy
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from bide.agents.context import ToolContext
+from bide.agents.context import ToolContext, as_json
 from bide.agents.schemas import Shape, no_schema, same
 from bide.core.data import explain
 from bide.core.errors import ConfigurationError
@@ -59,6 +59,11 @@ class Signature:
         except PydanticUserError as error:
             raise no_schema(f"Tool {self.name!r}", error) from None
         self._shape = Shape(model, f"Tool {self.name!r}")
+        if ToolContext.__name__ in self._shape.schema.get("$defs", ()):
+            raise ConfigurationError(
+                f"Tool {self.name!r} has a ToolContext inside another type, where the model would fill it in. "
+                "Give it a parameter of its own."
+            )
         self.schema = {name: value for name, value in self._shape.schema.items() if name != "title"}
 
     def of_method(self, method: Callable[..., Any]) -> "Signature":
@@ -104,6 +109,8 @@ class Signature:
         if isinstance(default, FieldInfo):
             metadata.append(default)
         plain_default = ... if default is parameter.empty or isinstance(default, FieldInfo) else default
+        if base in (Any, object) and plain_default is not ...:
+            as_json(plain_default, f"The default of parameter {parameter.name!r} of tool {self.name!r}")
         field = Field(alias=parameter.name) if plain_default is ... else Field(plain_default, alias=parameter.name)
         return (Annotated[base, *metadata] if metadata else base), field
 
@@ -148,20 +155,21 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     """What it says of the tool, and of each parameter."""
     from docstring_parser import parse
 
-    docstring = parse(text)
-    described = {each.arg_name: each.description for each in docstring.params if each.description}
+    described = {each.arg_name: each.description for each in parse(text).params if each.description}
     if not described:
         return text, {}
-    opening = (docstring.description or "").strip()
-    # The parser drops what follows the parameters, which is often the part that the model must not miss.
-    lines = {line.strip() for each in (opening, *described.values()) for line in each.splitlines()} - {""}
-    rest = [
-        paragraph
-        for paragraph in re.split(r"\n\s*\n", text)
-        if not any(line.strip() in lines or line.partition(": ")[2].strip() in lines for line in paragraph.splitlines())
-    ]
-    return "\n\n".join([opening, *rest]).strip(), described
+    # The parser's own description ends at the parameters, and what follows is often what the model must not miss.
+    names = "|".join(map(re.escape, described))
+    heading = re.compile(rf"(Args|Arguments|Params|Parameters):?$|-+$|([:@](param|type) (.* )?)?({names})( \(.*\))? ?:")
+    said = {line.strip() for each in described.values() for line in each.splitlines()} - {""}
+    summary, *more = text.splitlines()
+    rest = [line for line in more if not (line.strip() in said or heading.match(line.strip()))]
+    kept = rest if heading.match(summary) else [summary, *rest]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(kept)).strip(), described
 
 
 def _is_context(annotation: Any) -> bool:
-    return annotation is ToolContext or ToolContext in get_args(annotation)
+    kind = get_origin(annotation) or annotation
+    if kind in (Annotated, Union, UnionType):
+        return any(map(_is_context, get_args(annotation)))
+    return isinstance(kind, type) and issubclass(kind, ToolContext)
