@@ -290,17 +290,17 @@ asyncio.run(main())
 
 @both_stores
 async def test_four_processes_open_an_empty_store_at_once(site, store):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": site.env}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": site.env}
     processes = [await asyncio.create_subprocess_exec(sys.executable, "-c", FIVE_SESSIONS, n, **pipes) for n in "abcd"]
     try:
         assert [await each.stdout.readline() for each in processes] == [b"ready\n"] * 4
-        await asyncio.gather(*(each.communicate(b"\n") for each in processes))
+        written = await asyncio.gather(*(each.communicate(b"\n") for each in processes))
     finally:
         for each in processes:
             if each.returncode is None:
                 each.kill()
 
-    assert [each.returncode for each in processes] == [0] * 4
+    assert [each.returncode for each in processes] == [0] * 4, b"".join(errors for _, errors in written).decode()
     client = await site.start()
     assert [len(await client.session(f"{name}{n}").prompts()) for name in "abcd" for n in range(5)] == [1] * 20
 
