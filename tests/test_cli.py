@@ -205,7 +205,7 @@ async def test_script_gets_the_fields_of_the_python_api(site, bide):
 async def test_text_from_others_stays_text_and_ids_stay_whole_on_any_terminal(site, bide):
     engine = await site.start(support(order=HOSTILE))
     asked = await park(engine, user_id=HOSTILE, labels={HOSTILE: HOSTILE})
-    piped, wide, narrow = await asyncio.gather(*(bide("pending", columns=each) for each in (None, 160, 40)))
+    piped, wide, narrow = await asyncio.gather(*(bide("pending", columns=each) for each in (None, 140, 40)))
     await engine.get(asked.run_id).reject(asked.id, HOSTILE, by=HOSTILE)
     shown = await bide("show", asked.run_id, "--follow", columns=80)
 
@@ -213,9 +213,9 @@ async def test_text_from_others_stays_text_and_ids_stay_whole_on_any_terminal(si
         assert each.out.replace("\n", "").isprintable()
         assert asked.run_id in each.out and asked.id in each.out
     header, row = piped.out.splitlines()
-    assert header.split() == ["RUN", "INTERRUPT", "SINCE", "AGENT", "WANTS", "REASON", "USER", "LABELS"]
+    assert header.split() == ["RUN", "INTERRUPT", "AGE", "AGENT", "WANTS", "REASON", "USER", "LABELS"]
     assert row.count(SPELLED) == 4
-    assert wide.out.startswith("RUN") and max(map(len, wide.out.splitlines())) <= 160
+    assert wide.out.startswith("RUN") and max(map(len, wide.out.splitlines())) <= 140
     assert f"REASON     Refund order {SPELLED}?" in narrow.out
     assert SPELLED in shown.out.partition("Heard tool:")[2]
 

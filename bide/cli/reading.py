@@ -11,7 +11,7 @@ from temporalio.api.enums.v1 import PendingWorkflowTaskState
 
 from bide.cli import story
 from bide.cli.exits import FAILED
-from bide.cli.terminal import field, json_line, moment, remark, table, visible
+from bide.cli.terminal import distance, field, json_line, remark, table, visible
 from bide.client.engine import Engine
 from bide.client.run import Run
 from bide.core.errors import BideError
@@ -31,23 +31,23 @@ async def runs(engine: Engine, limit: int | None, as_json: bool, **filters: Any)
         return [
             run.id,
             run.status,
-            moment(run.started_at),
+            distance(run.started_at),
             run.agent or "",
             run.user_id or "",
             story.labels(run.labels),
         ]
 
-    headers = ["RUN", "STATUS", "STARTED", "AGENT", "USER", "LABELS"]
+    headers = ["RUN", "STATUS", "AGE", "AGENT", "USER", "LABELS"]
     await _list(engine.runs(**filters), limit, as_json, headers, row, "No runs match.")
 
 
 async def pending(engine: Engine, limit: int | None, as_json: bool, **filters: Any) -> None:
     def row(each: Interrupt) -> list[str]:
-        since, expires = moment(each.created_at), moment(each.expires_at) if each.expires_at else ""
+        age, expires = distance(each.created_at), f"in {distance(each.expires_at)}" if each.expires_at else ""
         wants, labels = story.call(each.tool, each.arguments), story.labels(each.labels)
-        return [each.run_id, each.id, since, each.agent, wants, each.reason, expires, each.user_id or "", labels]
+        return [each.run_id, each.id, age, each.agent, wants, each.reason, expires, each.user_id or "", labels]
 
-    headers = ["RUN", "INTERRUPT", "SINCE", "AGENT", "WANTS", "REASON", "EXPIRES", "USER", "LABELS"]
+    headers = ["RUN", "INTERRUPT", "AGE", "AGENT", "WANTS", "REASON", "EXPIRES", "USER", "LABELS"]
     await _list(engine.pending(**filters), limit, as_json, headers, row, "Nothing is waiting.")
 
 

@@ -6,7 +6,7 @@ import shutil
 import sys
 import unicodedata
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -55,6 +55,13 @@ def literal(value: Any) -> str:
 
 def moment(at: datetime) -> str:
     return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def distance(at: datetime) -> str:
+    """How far from now, in so few letters that a table still fits a terminal."""
+    seconds = int(abs((datetime.now(UTC) - at).total_seconds()))
+    units = (("d", 86_400), ("h", 3_600), ("m", 60))
+    return next((f"{seconds // size}{unit}" for unit, size in units if seconds >= size), f"{seconds}s")
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], *, whole: int) -> None:
