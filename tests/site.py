@@ -14,6 +14,8 @@ import importlib
 import inspect
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -26,6 +28,7 @@ from temporalio.worker import Replayer
 from bide import Engine
 from bide.client.engine import EMBEDDED_TIMING
 from bide.worker.thread import WORKFLOWS
+from tests.releases import copy_database
 
 ROOT = Path(__file__).parent.parent
 
@@ -120,8 +123,20 @@ class Site:
     async def replay(self, **options):
         async with self.engine(**options) as engine:
             replayer = Replayer(workflows=WORKFLOWS, data_converter=engine.client.data_converter, build_id="replay")
-            for history in await self.histories():
+            histories = await self.histories()
+            for history in histories:
                 await replayer.replay_workflow(history)
+        if (folder := os.environ.get("BIDE_TEST_RECORD")) and not options and self.store.startswith("sqlite"):
+            self._record(histories, Path(folder))
+
+    def _record(self, histories, folder):
+        """Add to a release's set: see tests/releases."""
+        store = Path(self.store.removeprefix("sqlite:///"))
+        if sum(each.stat().st_size for each in store.parent.glob(f"{store.name}*")) < 20_000_000:
+            folder /= re.sub(r"\W+", "_", os.environ["PYTEST_CURRENT_TEST"].partition("::")[2].removesuffix(" (call)"))
+            shutil.rmtree(folder, ignore_errors=True)
+            copy_database(store, folder / "store.db")
+            (folder / "histories.json").write_text(json.dumps([(h.workflow_id, h.to_json_dict()) for h in histories]))
 
 
 class _Opening:

@@ -9,7 +9,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from bide.core.errors import ConfigurationError, UnavailableError
 from bide.store import queries
-from bide.store.prune import Pruned, prune, scope_of
+from bide.store.prune import Pruned, prune
+from bide.store.scope import scope_of
 from bide.store.sql import SessionRow, Store
 from bide.worker.embedded import embedded_server
 from tests.postgres import Postgres

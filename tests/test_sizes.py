@@ -38,15 +38,21 @@ async def test_a_client_without_the_store_is_told_and_sends_nothing(site, endpoi
     with pytest.raises(ConfigurationError, match="BIDE_STORE"):
         await bare.start("clerk", "m" * 5 * MB)
     paused = await bare.run("clerk", "Go")
+    other = await site.start(store=f"sqlite:///{tmp_path}/another.db")
+    for client in (bare, other):
+        with pytest.raises(ConfigurationError, match="BIDE_STORE"):
+            await client.get(paused.run_id).resume(paused.interrupts[0].id, value="v" * 5 * MB)
     with pytest.raises(ConfigurationError, match="BIDE_STORE"):
-        await bare.get(paused.run_id).resume(paused.interrupts[0].id, value="v" * 5 * MB)
+        await other.run("clerk", "m" * MB)
+    stray = {"interrupt_id": paused.interrupts[0].id, "value": "v" * MB}
+    await other.client.get_workflow_handle(paused.run_id).signal("resume", stray)
 
-    await bare.get(paused.run_id).resume(paused.interrupts[0].id, value="short")
+    await engine.get(paused.run_id).resume(paused.interrupts[0].id, value="short")
     assert len((await engine.get(paused.run_id).result()).content) == MB
-    for client in (bare, await site.start(store=f"sqlite:///{tmp_path}/another.db")):
+    for client in (bare, other):
         with pytest.raises(ConfigurationError, match="BIDE_STORE"):
             await client.get(paused.run_id).result()
-    assert len(endpoint.requests) == 2
+    assert [each.results for each in endpoint.requests] == [[], ["short"]]
 
 
 @pytest.mark.parametrize(

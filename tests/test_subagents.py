@@ -168,3 +168,19 @@ async def test_a_subagent_continues_as_new_and_still_reaches_its_parent(site, en
     result = await run.result()
     assert (result.tool_results[0].content, result.metadata.usage.total_tokens) == ("Read.", 5 * 15)
     await site.replay()
+
+
+async def test_an_answer_that_came_after_a_cancel_reaches_no_subagent(site, endpoint, agent):
+    ran, heard = [], []
+    endpoint.script(by_agent(top=[calls("asker", message="Go")], asker=[calls("wipe")]))
+    top = agent("top", agent("asker", tool(lambda: ran.append(1), name="wipe", approval=True)), notify=heard.append)
+    async with site.engine(top) as engine:
+        [interrupt] = (await engine.run(top, "Go")).interrupts
+    handle = site.client.get_workflow_handle(interrupt.run_id)
+    await handle.cancel()
+    await handle.signal("resume", {"interrupt_id": interrupt.id})
+
+    await site.start(top)
+    await until(lambda: {"answer", "end"} <= {event.type for event in heard})
+    assert (ran, {event.outcome for event in heard if event.type == "answer"}) == ([], {"withdrawn"})
+    await site.replay()

@@ -20,6 +20,7 @@ from bide.core.transcript import Entry
 from bide.store.history import History
 from bide.store.rebuilds import check_original
 from bide.store.sessions import Lease
+from bide.store.sql import Store
 
 _TIMEOUT = 120
 _WATCH = 10
@@ -34,7 +35,8 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     agent = host.agent(start.agent)
     report = await _load_session(host, attempt, view, start.session) if start.session else Report()
     what = f"Opening a run of agent {agent.name!r} (its instructions function or an MCP server)"
-    report.pinned = await host.run(what, lambda: _pin(host, agent, start), _TIMEOUT)
+    store = await host.access(Store.identity)
+    report.pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT)
     if task.interrupt_ids and task.rebuilt_from:
         await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
         await claim_interrupts(host, attempt, view, task.interrupt_ids)
@@ -42,7 +44,7 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     return report
 
 
-async def _pin(host: Host, agent: Agent[Any], start: Start) -> Pinned:
+async def _pin(host: Host, agent: Agent[Any], start: Start, store: str) -> Pinned:
     models = agent.models_for(start.model)
     agent.checked_params(models, start.params)
     own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, start.context)
@@ -59,6 +61,7 @@ async def _pin(host: Host, agent: Agent[Any], start: Start) -> Pinned:
         model_attempts=agent.model_attempts,
         inline=agent.inline and not start.stream,  # A local activity has no heartbeats to stream with.
         notify=agent.notify is not None,
+        store=store,
         heartbeat_timeout=host.timing.heartbeat_timeout,
         start_timeout=host.timing.start_timeout,
     )

@@ -14,7 +14,9 @@ from bide.core.errors import ConfigurationError, InvalidAnswerError, RunConflict
 from bide.core.interrupts import SIGNALS, AnswerSignal
 from bide.core.limits import check_size
 from bide.core.protocol import Sent
+from bide.core.unreadable import ANOTHER_STORE
 from bide.store.history import History, Record, ask, unwrapped
+from bide.store.values import OFFLOAD_BYTES, store_identity
 
 
 async def answer(history: History, name: str, interrupt_id: str, **fields: Any) -> None:
@@ -60,7 +62,9 @@ async def send(history: History, message: Any) -> None:
 
 async def _signal(history: History, record: Record, name: str, payload: Data, seen: Callable[[Record], bool]) -> bool:
     """Signal the execution and follow its history until the signal shows. False if the execution ended first."""
-    check_size(len(dump(payload)), f"The payload of {name}")
+    check_size(size := len(dump(payload)), f"The payload of {name}")
+    if size > OFFLOAD_BYTES // 2:  # A codec may make it larger. The run would ignore what it cannot fetch.
+        await _check_store(history, record)
     # A signal, because an update hangs while no worker is up, and people answer during deploys too.
     handle = history.client.get_workflow_handle(history.run_id, run_id=record.execution)
     with suppress(RunNotFoundError):  # It has ended. Its history says whether a first try of this request got through.
@@ -71,3 +75,9 @@ async def _signal(history: History, record: Record, name: str, payload: Data, se
             if seen(record):
                 return True
     return False
+
+
+async def _check_store(history: History, record: Record) -> None:
+    pinned = await history.pinned(record.execution)
+    if pinned and await store_identity(history.client.data_converter) not in (None, pinned.store):
+        raise ConfigurationError(f"{ANOTHER_STORE} Nothing was sent.")

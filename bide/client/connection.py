@@ -5,18 +5,21 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachetools import TTLCache
 from temporalio.client import Client
 from temporalio.converter import PayloadCodec
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from bide.core.errors import ConfigurationError, UnavailableError
 from bide.store.pages import Pages
-from bide.store.prune import scope_of
+from bide.store.scope import scope_of
 from bide.store.sql import Store
 from bide.store.values import Access, data_converter
 
 _CONNECT_TIMEOUT = 8
+PAYLOAD_LIMITS = PayloadLimitsConfig(memo_warn_size=64 * 1024)
+"""The SDK warns of a memo over 2 KiB. A run's note is often larger, and the server takes 2 MiB."""
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Connection:
     task_queue: str
     has_worker: bool = False
     has_attributes: bool = True
+    just_parked: TTLCache[str, None] = field(default_factory=lambda: TTLCache(100, 5))
+    """Runs that this engine has seen park, and that Temporal's listing may not show yet."""
     waiting: set[object] = field(default_factory=set)
     """One token for each caller in `wait()`. The more there are, the slower each one polls."""
 
@@ -61,7 +66,7 @@ async def connect(address: str | None) -> Client:
     config["target_host"] = target
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            return await Client.connect(**config)
+            return await Client.connect(**config, payload_limits=PAYLOAD_LIMITS)
     except (RuntimeError, ValueError, TimeoutError):
         raise UnavailableError(
             f"No Temporal server answers at {target!r}. Check that it is running, that this is its host:port (7233 by "

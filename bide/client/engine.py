@@ -16,7 +16,7 @@ from bide.agents.agent import Agent, family
 from bide.agents.context import as_json
 from bide.agents.schemas import Shape
 from bide.agents.tracing import current_trace
-from bide.client.connection import Connection, connect, identify, open_store
+from bide.client.connection import PAYLOAD_LIMITS, Connection, connect, identify, open_store
 from bide.client.listing import Listing
 from bide.client.run import MessageInput, Run
 from bide.client.session import Session
@@ -265,7 +265,7 @@ class Engine:
         home, port, ui_port = self._embedded.values()
         server = await stack.enter_async_context(embedded_server(default_home(home), port=port, ui_port=ui_port))
         self.ui_url = server.ui_url
-        return await Client.connect(server.address), self._store_url or server.store_url
+        return await Client.connect(server.address, payload_limits=PAYLOAD_LIMITS), self._store_url or server.store_url
 
     async def _start_worker(self, stack: AsyncExitStack, client: Client, store: Store | None) -> None:
         from bide.activities.host import Host, Timing

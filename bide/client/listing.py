@@ -95,6 +95,7 @@ class Matches(AsyncIterator[T], Generic[T]):
         self._listing, self._query = listing, query
         self._read: Callable[[RunInfo, History, str], Awaitable[list[T]]] = read
         self._slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._unlisted: dict[str, None] = {}
         self._all: AsyncIterator[T] = self._iterate()
 
     async def __anext__(self) -> T:
@@ -120,14 +121,21 @@ class Matches(AsyncIterator[T], Generic[T]):
 
     async def _iterate(self) -> AsyncIterator[T]:
         seen: set[str] = set()  # A run that continues as new meanwhile may be listed twice.
-        position = b""
-        while True:
-            batch, position = await self._batch(position, _BATCH)
+        async for batch in self._batches():
             for item in (each for run in batch for each in run if each.id not in seen):
                 seen.add(item.id)
                 yield item
-            if not position:
-                return
+
+    async def _batches(self) -> AsyncIterator[list[list[T]]]:
+        connection = self._listing.connection
+        self._unlisted, position = dict(connection.just_parked), None
+        while position != b"":
+            batch, position = await self._batch(position or b"", _BATCH)
+            yield batch
+        for run_id in list(self._unlisted):
+            with suppress(RunNotFoundError):
+                described = await History(connection.client, run_id).describe()
+                yield [await self._check(described.workflow_execution_info)]
 
     async def _batch(self, position: bytes, size: int) -> tuple[list[list[T]], bytes]:
         """What each of so many rows gives, which may be nothing, and the position after them."""
@@ -143,6 +151,7 @@ class Matches(AsyncIterator[T], Generic[T]):
 
     async def _check(self, info: WorkflowExecutionInfo) -> list[T]:
         listing, run = self._listing, _info(info)
+        self._unlisted.pop(run.id, None)
         # Some visibility stores match loosely, and a filter may be all that keeps two tenants apart.
         if SUBAGENT_MARK not in run.id and belongs(run, listing.user_id, listing.labels):
             with suppress(RunNotFoundError):

@@ -44,6 +44,7 @@ async def outcome(
             if or_pause and asking and info.history_length != length:
                 length, record = info.history_length, await history.record()
                 if record.is_parked and record.snapshot:
+                    connection.just_parked[run_id] = None
                     entries = await connection.pages.transcript(record.snapshot)
                     return build_result(run_id, record.snapshot, entries, None, record.interrupts)
     finally:

@@ -10,9 +10,9 @@ from bide.client.outcomes import status_of
 from bide.core.errors import RunConflictError
 from bide.core.messages import Reply
 from bide.core.opening import continuation
-from bide.core.protocol import Pinned, Resumed, Start
+from bide.core.protocol import Resumed
 from bide.core.step import Step
-from bide.store.history import History, Record, ask
+from bide.store.history import History, ask
 from bide.store.sessions import Lease
 
 
@@ -25,10 +25,10 @@ async def retry(connection: Connection, history: History) -> None:
         raise RunConflictError(f"Run {history.run_id!r} is {status}, and only a failed run can be retried.")
     start = await history.start(record.execution)
     resumed = None
-    if snapshot := record.snapshot:
+    if (snapshot := record.snapshot) and (pinned := await history.pinned(record.execution)):
         entries = await connection.pages.transcript(snapshot)
         resumed = Resumed(
-            pinned=await _pinned(history, record.execution, start),
+            pinned=pinned,
             snapshot=snapshot,
             step=Step.after(entries),
             last_reply=next((each.content for each in reversed(entries) if isinstance(each, Reply)), None),
@@ -59,14 +59,3 @@ async def retry(connection: Connection, history: History) -> None:
                 raise
 
     await ask(launch)
-
-
-async def _pinned(history: History, execution: str, start: Start) -> Pinned:
-    if start.resumed:
-        return start.resumed.pinned
-    record = Record(history, execution)
-    async for event in history.events(execution):
-        if (report := await record.report(event)) and report.pinned:
-            return report.pinned
-        await record.apply(event)
-    raise RunConflictError(f"The history of run {history.run_id!r} does not show it opening. Start a new run.")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bide.core.data import Data, Versioned, clip
+from bide.core.data import Data, Versioned, clip, meaning
 from bide.core.errors import InterruptNotPendingError, InvalidAnswerError, LimitExceededError
 from bide.core.limits import check_depth
 
@@ -120,7 +120,9 @@ def _checked_value(interrupt: Interrupt, value: Any) -> Any:
 def _checked_edit(interrupt: Interrupt, arguments: dict[str, Any]) -> dict[str, Any] | None:
     # A form sends back every field. One that is as shown is no edit, and must not meet its validator again.
     shown = interrupt.arguments
-    edit = {name: value for name, value in arguments.items() if name not in shown or shown[name] != value}
+    edit = {
+        name: value for name, value in arguments.items() if name not in shown or meaning(shown[name]) != meaning(value)
+    }
     if edit:
         _check(interrupt, "arguments", edit, {**interrupt.arguments_schema, "required": []})
     return edit or None

@@ -75,6 +75,8 @@ class Pinned(Data):
     model_attempts: int | None = None
     inline: bool = False
     notify: bool = False
+    store: str
+    """The identity of the store that the run's large values are in."""
     heartbeat_timeout: float
     start_timeout: float
     trace: str | None = None

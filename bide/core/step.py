@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from bide.core.data import Data, digest, dump
+from bide.core.data import Data, digest, dump, meaning
 from bide.core.errors import ConfigurationError
 from bide.core.interrupts import Answer
 from bide.core.messages import Reply, ToolCall, ToolResult, ToolStatus, UserMessage
@@ -62,7 +62,9 @@ class OpenCall(Data):
         state = self.state
         if pause.key == UNKNOWN_KEY:  # No worker reported, so these arguments were never validated.
             state.edit, state.shown = state.edits or None, state.settled or None
-        elif pause.interrupt.arguments != state.shown:  # They are the same after an edit that was refused.
+        elif meaning(pause.interrupt.arguments) != meaning(
+            state.shown
+        ):  # They are the same after an edit that was refused.
             state.edit, state.shown = state.edits or None, pause.interrupt.arguments
         state.new_edit, state.kept = None, pause.kept
         if state.answers:
@@ -147,7 +149,7 @@ class Step(Data):
 def fingerprint(tool: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     """The same for two calls that mean the same: 250 and 250.0, a default spelled out or left out."""
     given = {name: value for name, value in arguments.items() if name not in defaults or defaults[name] != value}
-    return digest(tool, _whole_numbers(given))
+    return meaning(tool, given)
 
 
 def doubts_about(state: Attempted, defaults: Mapping[str, Any]) -> dict[str, str] | None:
@@ -162,14 +164,6 @@ def fold_doubts(doubts: dict[str, str], entries: Iterable[Entry]) -> dict[str, s
         if type(entry) is ToolResult and entry.doubts:
             doubts = {name: key for name, key in {**doubts, **entry.doubts}.items() if key}
     return doubts
-
-
-def _whole_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _whole_numbers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(inner) for inner in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _reword(question: str, shown: Mapping[str, Any], edit: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Let a payload that cannot be decrypted reach its reader, who knows whether to ignore it or to fail."""
+"""Let a payload that cannot be decrypted or fetched reach its reader, who knows whether to ignore it or to fail."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,6 +10,10 @@ from temporalio.converter import PayloadCodec, SerializationContext, WithSeriali
 from bide.core.errors import ConfigurationError
 
 _UNREADABLE = b"bide/unreadable"
+ANOTHER_STORE = (
+    "This run's large values are in another store than this engine's. Give all workers and clients the same store= or "
+    "BIDE_STORE."
+)
 _NO_CODEC = "This run is encrypted, and this engine has no codec. Pass the codec= that the other engines use."
 
 
@@ -42,8 +46,18 @@ class Tolerant(PayloadCodec, WithSerializationContext):
         return [decoded for each in payloads for decoded in await self.decode([each])]
 
 
+def in_another_store(identity: str) -> Payload:
+    return Payload(metadata={"encoding": _UNREADABLE, "store": identity.encode()}, data=ANOTHER_STORE.encode())
+
+
+def store_of(value: Any) -> str | None:
+    """The store that a raw value is in, if that is why it could not be read."""
+    metadata = value.payload.metadata if isinstance(value, RawValue) else {}
+    return metadata["store"].decode(errors="replace") if "store" in metadata else None
+
+
 def why_unreadable(value: Any) -> ConfigurationError | None:
-    """The error for a payload or a raw value that is still encrypted. For anything else, None."""
+    """The error for a payload or a raw value that is still encrypted, or elsewhere. For anything else, None."""
     payload = value.payload if isinstance(value, RawValue) else value
     encoding = payload.metadata.get("encoding", b"") if isinstance(payload, Payload) else b""
     if encoding == _UNREADABLE:

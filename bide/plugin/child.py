@@ -20,7 +20,7 @@ from bide.client.starting import check_id
 from bide.core.data import dump, explain
 from bide.core.errors import BideError, ConfigurationError, OutputValidationError, RunCancelledError, RunConflictError
 from bide.core.limits import check_size
-from bide.core.markdown import plain
+from bide.core.markdown import verbatim
 from bide.core.messages import Usage
 from bide.core.payloads import JsonConverter, from_failure
 from bide.core.protocol import WORKFLOW, Completed, Start
@@ -129,7 +129,7 @@ async def start_agent(
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             cancellation_type=workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED,
-            static_summary=plain(name),
+            static_summary=verbatim(name),
         )
     except WorkflowAlreadyStartedError:
         raise RunConflictError(f"The id {run_id!r} belongs to another run. Use a new id, or leave it out.") from None

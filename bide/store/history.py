@@ -18,11 +18,11 @@ from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
 from bide.core.data import clip
-from bide.core.errors import BideError, RunNotFoundError, UnavailableError
+from bide.core.errors import BideError, ConfigurationError, RunNotFoundError, UnavailableError
 from bide.core.interrupts import SIGNALS, Answer, AnswerSignal, Interrupt, Ledger
 from bide.core.messages import Content
-from bide.core.protocol import NOTE, WORKFLOW, Note, Report, Sent, Snapshot, Start
-from bide.core.unreadable import why_unreadable
+from bide.core.protocol import NOTE, WORKFLOW, Note, Pinned, Report, Sent, Snapshot, Start
+from bide.core.unreadable import ANOTHER_STORE, store_of, why_unreadable
 from bide.store.values import owned_by
 
 T = TypeVar("T")
@@ -148,6 +148,18 @@ class History:
     async def start(self, execution: str) -> Start:
         """The input of the execution."""
         return Start.checked(await self.input(await self._first(execution)))
+
+    async def pinned(self, execution: str) -> Pinned | None:
+        """What the run pinned when it opened, if it has."""
+        record = Record(self, execution)
+        async for event in self.events(execution):
+            if event.event_id == 1 and isinstance(fields := await self.input(event), dict) and fields.get("resumed"):
+                return Pinned.model_validate(fields["resumed"]["pinned"])
+            if (report := await record.report(event)) and report.pinned:
+                return report.pinned
+            if not event.HasField("workflow_execution_signaled_event_attributes"):
+                await record.apply(event)
+        return None
 
     async def input(self, first: HistoryEvent) -> Any:
         """What an execution was started with, which may be anything."""
@@ -299,9 +311,15 @@ class Record:
         if len(payloads) != 1 or (name not in SIGNALS and name != "send"):
             return []
         fields = await self._history.decode(payloads[0])
+        if (
+            (home := store_of(fields))
+            and (pinned := await self._history.pinned(self.execution))
+            and home == pinned.store
+        ):
+            raise ConfigurationError(ANOTHER_STORE)  # It is no stray signal, so ignoring it would misjudge the run.
         if name == "send":
             with suppress(ValidationError):
-                sent, accepted = Sent.model_validate(fields), not (self.closing or self.cancelled)
+                sent, accepted = Sent.model_validate(fields), not self.closing
                 self.sent[sent.token or ""], self.message = accepted, sent.message if accepted else None
             return []
         with suppress(ValidationError):

@@ -11,10 +11,8 @@ from operator import methodcaller
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import (
-    DescribeNamespaceRequest,
     DescribeScheduleRequest,
     DescribeWorkflowExecutionRequest,
-    GetClusterInfoRequest,
 )
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
@@ -22,11 +20,11 @@ from temporalio.service import RPCError, RPCStatusCode
 from bide.core.data import Duration, seconds
 from bide.core.errors import UnavailableError
 from bide.core.protocol import SUBAGENT_MARK
+from bide.store.scope import RPC_TIMEOUT, scope_of
 from bide.store.sql import Store
 
 BATCH = 200
 AT_ONCE = 16
-RPC_TIMEOUT = timedelta(seconds=10)
 
 # The working lists go in a scratch database on disk, so that memory does not grow with the store.
 SCRATCH = """
@@ -57,22 +55,6 @@ class Pruned:
     bytes: int
     kept_values: int
     kept_bytes: int
-
-
-async def scope_of(client: Client) -> str:
-    """A name for the client's namespace that no namespace of another cluster has."""
-    service = client.workflow_service
-    request = DescribeNamespaceRequest(namespace=client.namespace)
-    # Asked first in any case: to a namespace that does not exist, every run is not found.
-    namespace = await service.describe_namespace(request, retry=True, timeout=RPC_TIMEOUT)
-    try:
-        cluster = (await service.get_cluster_info(GetClusterInfoRequest(), retry=True, timeout=RPC_TIMEOUT)).cluster_id
-    except RPCError as error:
-        if error.status not in (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED):
-            raise
-        cluster = ""
-    # A hosted server may refuse to name its cluster. The id that it drew for the namespace is as unique.
-    return f"{cluster or namespace.namespace_info.id}/{client.namespace}"
 
 
 async def prune(store: Store, client: Client, *, dry_run: bool = False, spare: Duration = timedelta(hours=1)) -> Pruned:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 PATIENCE = 8.0
 """Seconds that a call may take, and one more for each megabyte that it moves."""
+
+_IDENTITY = "bide:store"
 
 BATCH = 100
 SMALL = 128 * 1024
@@ -43,6 +46,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.scope = ""
         self._location = locate(url)
+        self._identity: str | None = None
         self._opening = threading.Lock()
         self._connections: Connections | None = None
         self._make_threads()
@@ -51,7 +55,14 @@ class Store:
         return f"Store({self._location.name!r})"
 
     async def check(self) -> None:
-        await self.run(lambda sql: sql.now())
+        await self.identity()
+
+    async def identity(self) -> str:
+        """A name that tells this database from any other, whatever URL reaches it. The first to ask gives it one."""
+        if self._identity is None:
+            fresh = secrets.token_hex(6)
+            self._identity = await self.claimant([_IDENTITY]) or await self.claim([_IDENTITY], fresh) or fresh
+        return self._identity
 
     async def close(self) -> None:
         """Release the connections and threads. A later call opens them again."""
@@ -123,6 +134,8 @@ class Store:
 
     async def run(self, work: "Callable[[Queries], T]", *, write: bool = False, size: int = 0) -> T:
         """Run queries that move about `size` bytes on one of the store's threads."""
+        if self._connections is None:  # Importing the driver is no part of the database's time.
+            await asyncio.to_thread(self._open)
         abandoned = threading.Event()
         threads = self._writers if write else self._readers
         job = threads.submit(lambda: self._open().run(work, write=write, abandoned=abandoned))

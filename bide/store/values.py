@@ -23,7 +23,7 @@ from temporalio.converter import (
 
 from bide.core.errors import ConfigurationError, UnavailableError
 from bide.core.payloads import JsonConverter
-from bide.core.unreadable import Tolerant
+from bide.core.unreadable import Tolerant, in_another_store
 from bide.store.sql import Store
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Access:
     """The store as one side uses it. A worker waits out an outage; a client is told at once."""
 
     def __init__(self, store: Store | None, *, patient: bool) -> None:
-        self.patient = patient
+        self.patient, self.has_store = patient, store is not None
         self._store = store
 
     async def __call__(self, work: Callable[[Store], Awaitable[T]]) -> T:
@@ -74,7 +74,7 @@ class Access:
 
 class _Driver(StorageDriver):
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.access = access
 
     def name(self) -> str:
         return "bide"
@@ -82,14 +82,26 @@ class _Driver(StorageDriver):
     async def store(self, context: StorageDriverStoreContext, payloads: Sequence[Payload]) -> list[StorageDriverClaim]:
         owner = context.target.id if isinstance(context.target, StorageDriverWorkflowInfo) else _owner.get()
         values = [payload.SerializeToString(deterministic=True) for payload in payloads]
-        keys = await self._access(lambda store: store.put(values, run_id=owner or ""))
-        return [StorageDriverClaim({"key": key}) for key in keys]
+        keys = await self.access(lambda store: store.put(values, run_id=owner or ""))
+        identity = await self.access(Store.identity)
+        return [StorageDriverClaim({"key": key, "store": identity}) for key in keys]
 
     async def retrieve(
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
-        values = await self._access(lambda store: store.get([claim.claim_data["key"] for claim in claims]))
-        return [Payload.FromString(value) for value in values]
+        identity = await self.access(Store.identity)
+        homes = [claim.claim_data.get("store", "") for claim in claims]
+        keys = [claim.claim_data["key"] for claim, home in zip(claims, homes, strict=True) if home == identity]
+        values = iter(await self.access(lambda store: store.get(keys)))
+        return [Payload.FromString(next(values)) if home == identity else in_another_store(home) for home in homes]
+
+
+async def store_identity(converter: DataConverter) -> str | None:
+    """Of the store that a converter writes to, if it has one."""
+    for driver in converter.external_storage.drivers if converter.external_storage else ():
+        if isinstance(driver, _Driver) and driver.access.has_store:
+            return await driver.access(Store.identity)
+    return None
 
 
 def with_store(converter: DataConverter, access: Access, codec: PayloadCodec | None) -> DataConverter:

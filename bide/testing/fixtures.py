@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
 
 from bide.agents.agent import Agent
+from bide.client.connection import PAYLOAD_LIMITS
 from bide.client.engine import EMBEDDED_TIMING, Engine
 from bide.worker.embedded import Server, embedded_server
 
@@ -51,7 +52,7 @@ async def start_engine(
     async with AsyncExitStack() as stack:
 
         async def start(*agents: Agent[Any], **options: Any) -> Engine:
-            client = await Client.connect(bide_server.address, namespace=bide_namespace)
+            client = await Client.connect(bide_server.address, namespace=bide_namespace, payload_limits=PAYLOAD_LIMITS)
             return await stack.enter_async_context(Engine(agents, client=client, **{**defaults, **options}))
 
         yield start

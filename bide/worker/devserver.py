@@ -29,6 +29,8 @@ SETTINGS = {
     # It delays short timers, retries and continue-as-new by up to a second, which suits a cluster of many machines.
     "history.timerProcessorMaxTimeShift": '"20ms"',
     "history.workflowIdReuseMinimalInterval": '"0s"',
+    # Otherwise deleting a run that has just closed waits for the queues to report their progress.
+    "history.transferProcessorEnsureCloseBeforeDelete": "false",
     "frontend.namespaceRPS.visibility": "2000",
     "system.enableActivityEagerExecution": "true",
     "frontend.enableServerVersionCheck": "false",

@@ -8,7 +8,6 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, CancelledError, TimeoutError, TimeoutType
 
 from bide.core.data import digest
-from bide.core.errors import BideError
 from bide.core.interrupts import Answer, Interrupt
 from bide.core.journal import Journal
 from bide.core.limits import LONGEST_WAIT, MAX_QUESTIONS_PER_CALL
@@ -85,14 +84,6 @@ class Calls:
     async def _await_approval(self, call: OpenCall, pause: Pause, tool: ToolSpec) -> bool:
         answer = await self._inbox.verdict(pause.interrupt.id)
         self._journal.append(answer)
-        try:
-            if answer.outcome != "withdrawn":
-                # So that a run rebuilt from this pause can never act on the same question again.
-                task = self._dispatcher.task(interrupt_ids=[answer.interrupt_id])
-                await self._dispatcher.ensure("record_answer", answer.outcome, task)
-        except BideError as error:
-            self._end(call, tool, call.state.result("error", f"This call did not go on. {error}"))
-            return False
         if answer.outcome != "approved":
             self._end(call, tool, _refused(call, answer))
         return answer.outcome == "approved"

@@ -26,8 +26,8 @@ class _Wait:
     ask: Ask
     verdict: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
     timer: asyncio.Task[None] | None = None
-    contested: bool = False
-    """An answer reached the workflow after the deadline, and only the history can tell whether it was in time."""
+    closing: bool = False
+    """An answer or the deadline has come, and the verdict is being recorded."""
 
 
 class Inbox:
@@ -60,7 +60,7 @@ class Inbox:
 
     def is_open(self, interrupt_id: str) -> bool:
         wait = self._waits.get(interrupt_id)
-        return wait is not None and not wait.verdict.done() and not wait.contested
+        return wait is not None and not wait.verdict.done() and not wait.closing
 
     async def verdict(self, interrupt_id: str) -> Answer:
         wait = self._waits[interrupt_id]
@@ -78,15 +78,15 @@ class Inbox:
             interrupt = self.ledger.open.get(signal.interrupt_id)
             if interrupt is None or not self.is_open(interrupt.id):
                 return
-            if interrupt.is_due(workflow.now()):
-                self._waits[interrupt.id].contested = True
-                self._tasks.append(asyncio.create_task(self._consult_history(interrupt)))
-            else:
-                self.decide(self.ledger.judge(outcome, signal, workflow.now()))
+            # Past the deadline, only the history can tell whether the server had the answer in time.
+            answer = None if interrupt.is_due(workflow.now()) else self.ledger.judge(outcome, signal, workflow.now())
+            self._begin_closing(self._waits[interrupt.id], answer)
 
     def withdraw(self, interrupt_ids: list[str]) -> None:
         for interrupt_id in interrupt_ids:
-            self._end(interrupt_id, "withdrawn")
+            answer = Answer(interrupt_id=interrupt_id, outcome="withdrawn", at=workflow.now())
+            if self.decide(answer) and self._is_root:
+                self._board.closed(answer)
         if interrupt_ids and not self._is_root:
             self._board.bulletin().withdrawn += interrupt_ids
 
@@ -98,7 +98,7 @@ class Inbox:
         if wait is None or wait.verdict.done():
             return False
         wait.verdict.set_result(answer)
-        if wait.timer and wait.timer is not asyncio.current_task():
+        if wait.timer:
             wait.timer.cancel()
         if self.ledger.close(answer):
             self._board.notify(wait.ask.notify, AnswerEvent.of(wait.ask.interrupt, answer))
@@ -125,12 +125,7 @@ class Inbox:
             ask.notify, InterruptEvent(agent=interrupt.agent, run_id=interrupt.run_id, interrupt=interrupt)
         )
         if self._dispatcher.stopping:
-            self._end(interrupt.id, "withdrawn")
-
-    def _end(self, interrupt_id: str, outcome: Outcome) -> None:
-        answer = Answer(interrupt_id=interrupt_id, outcome=outcome, at=workflow.now())
-        if self.decide(answer) and self._is_root:
-            self._board.closed(answer)
+            self.withdraw([interrupt.id])
 
     async def _expire(self, wait: _Wait) -> None:
         """Every wait has a timer, deadline or not, because that is where the UI shows its reason."""
@@ -138,21 +133,27 @@ class Inbox:
         left = (interrupt.expires_at - workflow.now()).total_seconds() if interrupt.expires_at else LONGEST_WAIT
         self._dispatcher.events += 4
         await workflow.sleep(max(left, 0.001), summary=display.wait(interrupt))
-        if not wait.contested:
-            self._end(interrupt.id, "expired")
+        if not wait.closing:
+            self._begin_closing(wait, _expiry(interrupt))
 
-    async def _consult_history(self, interrupt: Interrupt) -> None:
+    def _begin_closing(self, wait: _Wait, answer: Answer | None) -> None:
+        wait.closing = True
+        self._tasks.append(asyncio.create_task(self._close(wait.ask.interrupt, answer)))
+
+    async def _close(self, interrupt: Interrupt, answer: Answer | None) -> None:
+        """Record the verdict before anyone acts on it, so that a run rebuilt from this pause cannot do so again."""
         task = self._dispatcher.task(interrupt_ids=[interrupt.id])
         try:
-            report = await self._dispatcher.ensure("read_verdict", "was the answer in time?", task)
+            answer = answer or (await self._dispatcher.ensure("read_verdict", "was it in time?", task)).answer
+            answer = answer or _expiry(interrupt)
+            await self._dispatcher.ensure("record_answer", answer.outcome, task)
         except BideError as error:
             await self._dispatcher.stop(error)
+        # The SDK delivers a signal ahead of a cancel that the server recorded first. By now that has been seen.
+        if self._dispatcher.stopping or answer is None:
             self.withdraw_all()
-            return
-        if report.answer:
-            self.decide(report.answer)
-        else:
-            self._end(interrupt.id, "expired")
+        elif self.decide(answer) and answer.outcome == "expired":
+            self._board.closed(answer)
 
     async def _answer_subagent(self, ask: Ask) -> None:
         answer = await self.verdict(ask.interrupt.id)
@@ -179,3 +180,7 @@ class Inbox:
                 if asking
                 else [visibility.STATUS.value_unset(), visibility.ASKING.value_unset()]
             )
+
+
+def _expiry(interrupt: Interrupt) -> Answer:
+    return Answer(interrupt_id=interrupt.id, outcome="expired", at=workflow.now())

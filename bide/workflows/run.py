@@ -39,7 +39,7 @@ from bide.core.protocol import (
     Start,
 )
 from bide.core.transcript import Conclusion
-from bide.core.unreadable import why_unreadable
+from bide.core.unreadable import store_of, why_unreadable
 from bide.workflows import display
 from bide.workflows.allowance import Allowance
 from bide.workflows.board import Board
@@ -285,22 +285,27 @@ class AgentRun:
         root_id, subagent = (parent.root_id, own) if parent else (own, None)
         return EndEvent(agent=self._start.agent, run_id=root_id, subagent=subagent, usage=self._usage(), **fields)
 
+    # Answers are signals, because an update hangs while no worker is up. Those named here are offered in the UI.
+
+    @workflow.signal(description='{"interrupt_id": "..."}, and optionally "value", "arguments" and "by"')
+    def resume(self, *args: Any) -> None:
+        self._take_signal("resume", args)
+
+    @workflow.signal(description='{"interrupt_id": "..."}, and optionally "reason" and "by"')
+    def reject(self, *args: Any) -> None:
+        self._take_signal("reject", args)
+
     @workflow.signal(dynamic=True)
-    def signal(self, name: str, args: Sequence[RawValue]) -> None:
-        """Answers are signals, because an update hangs while no worker is up. A malformed one is ignored."""
+    def other_signal(self, name: str, args: Sequence[RawValue]) -> None:
+        self._take_signal(name, workflow.payload_converter().from_payloads([each.payload for each in args]))
+
+    def _take_signal(self, name: str, args: Sequence[Any]) -> None:
+        """A malformed signal is ignored."""
         self._dispatcher.events += 4
         self._changed.set()
-        if len(args) != 1:
+        if len(args) != 1 or not self._can_read(payload := args[0]):
             return
-        self._journal.bytes_written += len(args[0].payload.data)
-        payload = workflow.payload_converter().from_payload(args[0].payload)
-        self._signals += 1
-        unreadable = why_unreadable(payload)
-        # The marker keeps it ignored in a replay on a worker that has the key.
-        if (unreadable or workflow.unsafe.is_replaying()) and workflow.patched(f"unreadable-{self._signals}"):
-            return
-        if unreadable:
-            raise unreadable  # It was read the first time.
+        self._journal.bytes_written += len(payload.payload.data if isinstance(payload, RawValue) else ascii(payload))
         with suppress(ValidationError):
             if name in SIGNALS:
                 self._inbox.receive(SIGNALS[name], payload)
@@ -311,6 +316,18 @@ class AgentRun:
                 self._tell_parent_of_spending()
             elif name == "verdict" and self._start.parent:
                 self._inbox.decide(Answer.model_validate(payload))
+
+    def _can_read(self, payload: Any) -> bool:
+        """False for a stranger's signal. One that this worker should be able to read fails the task, for another's."""
+        self._signals += 1
+        unreadable, pinned = why_unreadable(payload), self._journal.pinned
+        stray = unreadable and not (pinned and store_of(payload) == pinned.store)
+        # The marker keeps it ignored in a replay on a worker that could read it.
+        if (stray or workflow.unsafe.is_replaying()) and workflow.patched(f"unreadable-{self._signals}"):
+            return False
+        if unreadable:
+            raise unreadable
+        return True
 
     @workflow.query
     def excerpt(self, request: ExcerptRequest) -> Excerpt:

@@ -1,0 +1,1 @@
+SCRIPT = ["It left our warehouse today."]

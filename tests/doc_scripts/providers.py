@@ -1,0 +1,1 @@
+SCRIPT = ["A short answer."]

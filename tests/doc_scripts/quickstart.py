@@ -1,0 +1,3 @@
+from tests.doc_scripts.readme import SCRIPT
+
+__all__ = ["SCRIPT"]
