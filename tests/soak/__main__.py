@@ -15,6 +15,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+
 from bide import Engine
 from tests.endpoint import Endpoint
 from tests.soak import checks
@@ -96,6 +98,9 @@ async def soak(given, folder):
 def main():
     given, folder, began = options(), Path(tempfile.mkdtemp(prefix="bide-soak-")), time.monotonic()
     logging.basicConfig(filename=folder / "soak.log", level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
+    # Otherwise the SDK's core tells the terminal of every request that it retries.
+    to_the_log = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio")))
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=to_the_log)))
     print(f"Working in {folder}", file=sys.stderr)
     audit, faults = asyncio.run(soak(given, folder))
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 
-from bide import BideError, ProviderError, RunCancelledError
+from bide import BideError, ProviderError, RunCancelledError, RunConflictError, SessionBusyError
 from tests.soak.model import call_id
 from tests.soak.worker import BULK
 
@@ -96,11 +96,17 @@ def _own_turn(user):
     return messages[opening[0] :] if opening else []
 
 
+def _may_fail(user):
+    if user.retried:  # The next turn can take the session between retry() and the run's opening.
+        return user.plan.session and isinstance(user.outcome, SessionBusyError | RunConflictError)
+    return isinstance(user.outcome, ProviderError) and "on purpose" in str(user.outcome)
+
+
 def _ending(user, events, model):
     outcome, status = user.outcome, "completed"
     if isinstance(outcome, RunCancelledError) and user.cancelled:
         status = "cancelled"
-    elif isinstance(outcome, ProviderError) and "on purpose" in str(outcome) and not user.retried:
+    elif _may_fail(user):
         status = "failed"
     elif isinstance(outcome, BideError):
         yield ERROR, f"the run ended in {outcome!r}"

@@ -59,7 +59,10 @@ class Cluster:
             self._stack = stack.pop_all()
         return self
 
-    async def __aexit__(self, *_):
+    async def __aexit__(self, error, *_):
+        for name, process in self._workers.items():
+            if not (error or process.is_alive()):
+                self._note_death(name)
         await self._stack.aclose()
 
     async def strike(self, tasks):
@@ -106,11 +109,13 @@ class Cluster:
 
     async def _fail_worker(self, kind, name, seconds):
         process = self._workers[name]
+        if kind == "worker frozen" and process.is_alive():
+            with suppress(ProcessLookupError):
+                await _freeze(process.pid, seconds)
+                return
+            await until(lambda: not process.is_alive())
         if not process.is_alive():
-            self.problems.append(f"{name} (pid {process.pid}) ended by itself, with code {process.exitcode}")
-        elif kind == "worker frozen":
-            await _freeze(process.pid, seconds)
-            return
+            self._note_death(name)
         elif kind == "worker drained":
             process.terminate()
             with suppress(TimeoutError):
@@ -121,6 +126,11 @@ class Cluster:
         await until(lambda: not process.is_alive())
         await asyncio.sleep(seconds)
         await self._start_worker(name)
+
+    def _note_death(self, name):
+        process = self._workers[name]
+        self.problems.append(f"{name} (pid {process.pid}) ended by itself, with code {process.exitcode}")
+        logger.error(self.problems[-1])
 
     async def _start_server(self):
         binary, ui_port = await temporal_binary(), free_port(besides=self._port)

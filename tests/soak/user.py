@@ -1,7 +1,6 @@
 """One run's user, who starts, answers, steers, cancels, retries and reads it, and remembers what bide replied."""
 
 import asyncio
-import logging
 import random
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from bide import (
     SessionBusyError,
     UnavailableError,
 )
-
-logger = logging.getLogger("soak")
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A worker process: the agents, their tools, and the ledger in which each tool writes what it did."""
 
 import asyncio
+import faulthandler
 import json
 import logging
 import multiprocessing
@@ -100,6 +101,7 @@ def main(folder, name, environment, sabotages, ready):
     with open(f"{name}.log", "ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.enable()
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(process)d %(name)s %(message)s")
     threading.Thread(target=_end_with_the_soak, daemon=True).start()
     for change in (short_executions(), *(SABOTAGES[each]() for each in sabotages)):
