@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 import sys
 import time
 from pathlib import Path
@@ -82,6 +83,8 @@ async def shown(name, case):
 
 
 async def main(options):
+    # The server is in a session of its own, so only a tidy exit stops it.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     results = Results(options.results or RESULTS, await temporal_binary(), options)
     if workloads := [name.removeprefix("race.") for name in options.names if name not in CASES]:
         await race.race(workloads, options, results)

@@ -117,7 +117,7 @@ async def _play(entrant, python, workloads):
             measures = {SPEED: speed, "engine CPU ms/step": engine / steps}
             if on_temporal:
                 measures["server CPU ms/step"] = server / steps
-                measures["history KB/run"] = written.history / workload.runs / 1000
+                measures["history KB/step"] = written.history / steps / 1000
             yield case, measures
 
 

@@ -29,7 +29,7 @@ def test_a_race_is_merged_into_the_results_and_drawn(tmp_path):
 
     assert cases["width.inbox"] == older
     history = {each["label"]: each["value"] for each in cases["race.long"]["figures"] if "history" in each["unit"]}
-    assert 8 < history["bare-confirm-http"] < history["bide"]  # Each holds two results of 4 KB.
+    assert 4 < history["bare-confirm-http"] < history["bide"]  # Each step holds a result of 4 KB.
 
     page.write_text("Before\n<!-- bench race -->\nstale\n<!-- /bench -->\n<!-- bench machine --><!-- /bench -->\nAfter")
     assert python("benchmarks.render", results, page).stderr == ""

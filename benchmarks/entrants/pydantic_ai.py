@@ -7,6 +7,8 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
+    # Left to the first run, this import can take long enough to trip Temporal's deadlock check.
+    import pydantic_ai.models.openai  # noqa: F401
     from pydantic_ai import Agent, UsageLimits
     from pydantic_ai.durable_exec import temporal
 
