@@ -93,4 +93,7 @@ async def main(options):
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main(parse(sys.argv[1:]))))
+    try:
+        sys.exit(asyncio.run(main(parse(sys.argv[1:]))))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        sys.exit("Stopped. The cases that finished are in the results.")

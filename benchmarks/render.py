@@ -26,7 +26,7 @@ def describe(case):
 
 def tables(name, cases):
     if name == "machine":
-        return markdown([["Part", "Date", "Hardware", "Versions"], *_machines(cases)])
+        return _machines(cases)
     chosen = [each for each in NAMES if each in cases and name in (each, each.partition(".")[0])]
     if not chosen:
         sys.exit(f"There are no results for {name!r}. Run `python -m benchmarks {name}` first.")
@@ -48,7 +48,7 @@ def _machines(cases):
     parts = {}
     for name, case in cases.items():
         parts.setdefault((case["date"], case["hardware"], listed(case["versions"])), {})[name.partition(".")[0]] = None
-    return [[", ".join(names), *machine] for machine, names in parts.items()]
+    return "\n".join(f"- {', '.join(names)}: {'; '.join(machine)}." for machine, names in parts.items())
 
 
 def plot(cases, path):
