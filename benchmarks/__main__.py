@@ -60,7 +60,7 @@ async def measure(names, options, results):
             async with Rig() as rig:
                 await rig.worker()
                 bench = Bench(rig, options)
-                await bench.run(Script(steps=2))
+                await bench.run(Script(steps=2, size=40_000))  # Large enough to open the store on both sides.
                 while names:
                     name = names.pop(0)
                     bench.random.seed(f"{options.seed} {name}")
