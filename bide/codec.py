@@ -35,7 +35,9 @@ class AESGCMCodec(PayloadCodec):
         try:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ImportError:
-            raise ConfigurationError("AESGCMCodec needs cryptography. Run: pip install 'bide[crypto]'") from None
+            raise ConfigurationError(
+                "AESGCMCodec needs cryptography. Install bide with its extra, bide[crypto]."
+            ) from None
         given = keys if isinstance(keys, Mapping) else {"default": keys}
         secrets = {_checked_id(id): _checked_key(id, key) for id, key in given.items()}
         if not secrets:

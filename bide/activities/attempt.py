@@ -84,11 +84,10 @@ class Attempt:
 
     def stream(self, draft: Callable[[], Draft | None]) -> None:
         """Publish a reply in progress with the heartbeats."""
-        if isinstance(self._timer, asyncio.TimerHandle):
-            self._timer.cancel()
-            self._draft = draft
-            self._arm()
         self._draft = draft
+        if self._timer and not isinstance(self._timer, asyncio.Task):  # One that is being sent arms the next itself.
+            self._timer.cancel()
+            self._arm()
 
     async def confirm(self) -> bool:
         """Have the server record that the call begins, from any thread. False means that it must not."""

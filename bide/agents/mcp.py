@@ -46,7 +46,7 @@ class MCPServer(ToolSource):
         try:
             from bide.agents.mcp_link import Line
         except ImportError:
-            raise ConfigurationError("MCPServer needs the MCP SDK. Run: pip install 'bide[mcp]'") from None
+            raise ConfigurationError("MCPServer needs the MCP SDK. Install bide with its extra, bide[mcp].") from None
         self._address = address = Address.of(command, args, env, cwd, url, headers, name)
         self._only = None if only is None else {only} if isinstance(only, str) else set(only)
         per_tool = per_tool or {}

@@ -1,8 +1,11 @@
 """The Engine: a client for runs, and, when it is given agents, the worker that runs them."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import signal
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
@@ -154,7 +157,9 @@ class Engine:
             self._connection.has_worker = False
             loop.call_soon_threadsafe(self._worker.drain, next(drains, 0))
 
-        before = {number: signal.signal(number, on_signal) for number in _SIGNALS}
+        # Only the main thread gets signals. On another, this serves until it is cancelled.
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, on_signal) for number in numbers}
         try:
             await self._worker.ended()
         finally:

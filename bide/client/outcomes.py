@@ -1,5 +1,7 @@
 """Wait for a run to end or to park, and turn what Temporal recorded into a result or an error."""
 
+from __future__ import annotations
+
 import asyncio
 from typing import Any
 
@@ -22,6 +24,7 @@ from bide.store.history import History, Record, is_cancelled_with_no_worker, unw
 
 _FIRST_POLL = 0.05
 _SLOWEST_POLL = 0.5
+_LONG = 0.3
 _POLLS_PER_SECOND = 100
 
 
@@ -36,6 +39,8 @@ async def outcome(
     try:
         while not (await asyncio.wait([ending], timeout=_pace(connection, delay, or_pause)))[0]:
             delay = min(max(2 * delay, _FIRST_POLL / 4), _SLOWEST_POLL)
+            if delay > _LONG and connection.access.store:
+                connection.access.store.warm_up()  # Now, while idle, and not when the result needs it.
             described = await history.describe()
             info = described.workflow_execution_info
             if is_cancelled_with_no_worker(described):

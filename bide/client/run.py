@@ -1,5 +1,7 @@
 """A handle on one run. It holds no state, so any process can get one by id, and none of it needs a worker."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Generic
 

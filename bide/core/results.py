@@ -1,5 +1,8 @@
 """What callers are given about a run."""
 
+# Evaluating RunResult[...] makes pydantic build a class, which would slow the import.
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Generic, Literal

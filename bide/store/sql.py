@@ -64,6 +64,11 @@ class Store:
             self._identity = await self.claimant([_IDENTITY]) or await self.claim([_IDENTITY], fresh) or fresh
         return self._identity
 
+    def warm_up(self) -> None:
+        """Load the SQL libraries in the background, which takes far longer than a query. It connects to nothing."""
+        if self._connections is None:
+            self._readers.submit(self._open)
+
     async def close(self) -> None:
         """Release the connections and threads. A later call opens them again."""
         pools = (self._readers, self._writers)

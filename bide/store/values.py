@@ -51,11 +51,10 @@ class Access:
     """The store as one side uses it. A worker waits out an outage; a client is told at once."""
 
     def __init__(self, store: Store | None, *, patient: bool) -> None:
-        self.patient, self.has_store = patient, store is not None
-        self._store = store
+        self.store, self.patient = store, patient
 
     async def __call__(self, work: Callable[[Store], Awaitable[T]]) -> T:
-        if self._store is None:
+        if self.store is None:
             raise ConfigurationError(
                 "This needs the store, which holds sessions and values over 32 KiB, and this engine has none. "
                 "Pass store= or set BIDE_STORE to the URL that the workers use."
@@ -63,7 +62,7 @@ class Access:
         delay = 0.1
         while True:
             try:
-                return await work(self._store)
+                return await work(self.store)
             except UnavailableError as error:
                 if not self.patient:
                     raise
@@ -99,7 +98,7 @@ class _Driver(StorageDriver):
 async def store_identity(converter: DataConverter) -> str | None:
     """Of the store that a converter writes to, if it has one."""
     for driver in converter.external_storage.drivers if converter.external_storage else ():
-        if isinstance(driver, _Driver) and driver.access.has_store:
+        if isinstance(driver, _Driver) and driver.access.store:
             return await driver.access(Store.identity)
     return None
 
