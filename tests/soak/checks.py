@@ -125,7 +125,8 @@ def _pairs(user, events, model):
     if calls != Counter(each.call_id for each in results) or max(calls.values(), default=1) > 1:
         yield UNPAIRED, f"the calls are {sorted(calls.elements())}, the results {[each.call_id for each in results]}"
     for each in results:
-        if model.told[each.call_id] - {each.content}:
+        # An inline model call may belong to a workflow task that the server then threw away.
+        if (each.subagent or user.plan.agent != "batch") and model.told[each.call_id] - {each.content}:
             yield UNTRUE, f"the model and the events have different results for {each.call_id}"
     turn, waiting = _own_turn(user), []
     for message in turn:
