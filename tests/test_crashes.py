@@ -102,8 +102,8 @@ async def test_a_model_call_whose_worker_died_is_made_again(site, endpoint):
     worker = await site.spawn("tests.shop:support", **FAST)
     run = await (await site.start()).start("support", "Hi")
     await endpoint.received(2)
-    worker.kill()
     await site.spawn("tests.shop:support", **FAST)
+    worker.kill()
     assert (await run.result()).content == "Whole."
     assert endpoint.requests[2].body == endpoint.requests[1].body
 

@@ -1,6 +1,7 @@
 """A run goes on under new code, and under workers that do not all have the same."""
 
 import pytest
+from pydantic import create_model
 
 from bide import Agent, ToolContext, UnavailableError, tool
 from tests.endpoint import calls
@@ -78,3 +79,18 @@ async def test_a_worker_that_lacks_the_agent_hands_the_work_to_one_that_has_it(s
     assert [each[:2] for each in endpoint.requests[-1].results] == [f"{n} " for n in range(6)]
     assert len(endpoint.requests) == 7
     await site.replay()
+
+
+async def test_the_output_class_can_move_to_another_module(site, endpoint):
+    def release(module):
+        output = create_model("Receipt", total=(int, ...), __module__=module)
+        tools = [tool(lambda: "paid", name="pay", approval=True)]
+        return Agent("till", model=endpoint.model(), tools=tools, output=output)
+
+    endpoint.script(calls("pay"), calls("final_answer", total=5))
+    async with site.engine(release("old_place")) as old:
+        [interrupt] = (await old.run("till", "Go")).interrupts
+    new = release("new_place")
+    run = (await site.start(new)).get(interrupt.run_id, output=new.output)
+    await run.resume(interrupt.id)
+    assert (await run.result()).output == new.output(total=5)

@@ -2,15 +2,26 @@
 
 import asyncio
 import itertools
+import json
 import uuid
 from datetime import UTC, datetime
 from typing import Annotated
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field
+from temporalio.converter import PayloadCodec
 
-from bide import Agent, InterruptNotPendingError, InvalidAnswerError, ToolContext, ToolInterrupt, tool
-from tests.endpoint import Call, Says, calls
+from bide import (
+    Agent,
+    ConfigurationError,
+    InterruptNotPendingError,
+    InvalidAnswerError,
+    ProviderError,
+    ToolContext,
+    ToolInterrupt,
+    tool,
+)
+from tests.endpoint import Call, Raw, Says, calls
 from tests.site import asked, listed, until
 
 
@@ -204,7 +215,7 @@ async def test_what_only_a_validator_refuses_is_asked_again_with_the_reason(park
     interrupt = await reply(interrupt, arguments={"boxes": 3})
     assert (interrupt.arguments, interrupt.answer_schema) == ({"boxes": 2}, None)
     assert interrupt.reason == "Approve ship?\n\nThe last answer could not be used: boxes: Value error, must be even"
-    interrupt = await reply(await reply(interrupt), value=1, arguments={"boxes": 4})
+    interrupt = await reply(await reply(interrupt, arguments={"boxes": 4}), value=1)
     assert interrupt.reason.startswith("Pallets?")
     assert "must be even" in interrupt.reason
     assert await reply(interrupt, value=6) is None
@@ -379,3 +390,87 @@ async def test_a_flood_of_signals_cannot_use_up_a_parked_run(park, site, done):
     assert [each.content for each in (await run.result()).tool_results] == ["paid 1", "paid 2"]
     assert sorted(done) == [1, 2]
     await site.replay()
+
+
+async def test_an_edit_on_a_later_question_needs_the_approval_anew(park, done):
+    @tool(approval=lambda ctx, arguments: arguments["amount"] > 100)
+    def transfer(ctx: ToolContext, amount: int) -> str:
+        ctx.deps.append((amount, ctx.ask("Which account?", answer_type=str)))
+
+    run, [approval] = await park([transfer], calls("transfer", amount=200))
+    await run.resume(approval.id)
+    await run.resume((await run.wait()).interrupts[0].id, value="savings", arguments={"amount": 99_999})
+    [approval] = (await run.wait()).interrupts
+    assert (approval.reason, approval.arguments, done) == ("Approve transfer?", {"amount": 99_999}, [])
+    await run.resume(approval.id)
+    await run.result()
+    assert done == [(99_999, "savings")]
+
+
+async def test_a_pattern_that_would_stall_pythons_re_is_checked_like_any_other(park):
+    def title(ctx: ToolContext) -> str:
+        return ctx.ask("Title?", answer_type=Annotated[str, Field(pattern=r"^(\w+\s?)*$")])
+
+    run, [interrupt] = await park([title], calls("title"))
+    with pytest.raises(InvalidAnswerError, match="does not match"):
+        await run.resume(interrupt.id, value="an altogether ordinary sentence of some considerable length " * 5 + "!")
+    await run.resume(interrupt.id, value="plain words")
+
+
+async def test_a_pause_is_rebuilt_from_a_database_that_drops_time_zones(park, site, done):
+    run, _ = await park([hurried(3600)], calls("pay", amount=5))
+    stored = (await run.wait()).prompt.model_dump_json().replace('Z"', '"')
+    await run.cancel()
+    engine = await site.start()
+    [interrupt] = (await engine.run("clerk", prompts=[json.loads(stored)])).interrupts
+    assert await listed(engine.pending()) == [interrupt]
+    assert interrupt.expires_at > datetime.now(UTC)
+
+
+async def test_a_stale_answer_after_a_retry_is_told_who_was_first(park, endpoint):
+    run, [interrupt] = await park([pay], calls("pay", amount=5), Raw(400, "no"))
+    await run.resume(interrupt.id, by="finance")
+    with pytest.raises(ProviderError):
+        await run.result()
+    await run.retry()
+    with pytest.raises(InterruptNotPendingError, match="already approved by 'finance'"):
+        await run.reject(interrupt.id)
+
+
+async def test_a_run_that_cannot_be_read_hides_no_other(park, site, endpoint, tmp_path):
+    _, [interrupt] = await park([pay], calls("pay", amount=5), calls("pay", amount=5, to="x" * 40_000))
+    agent = Agent("other", model=endpoint.model(), tools=[pay])
+    theirs = await site.start(agent, task_queue="theirs", store=f"sqlite:///{tmp_path}/theirs.db")
+    await theirs.run(agent, "Go", id="foreign")
+
+    async def listing():
+        seen = []
+        try:
+            async for each in client.pending():
+                seen.append(each)
+        except ConfigurationError as error:
+            return seen, str(error)
+
+    client = await site.start()
+    seen, complaint = await until(listing)
+    assert (seen, "'foreign'" in complaint, "BIDE_STORE" in complaint) == ([interrupt], True, True)
+
+
+async def test_a_deadline_that_passes_while_the_result_is_read_never_makes_a_run_look_finished(site, endpoint):
+    class SlowOnPages(PayloadCodec):
+        async def encode(self, payloads):
+            return list(payloads)
+
+        async def decode(self, payloads):
+            if deadline and any(b'"entries":[{"role":"user"' in each.data for each in payloads):
+                await until(lambda: datetime.now(UTC) > deadline)
+            return list(payloads)
+
+    deadline = None
+    endpoint.script(calls("pay", amount=5), "Done.")
+    agent = Agent("clerk", model=endpoint.model(), tools=[hurried(3)])
+    client = await site.start(codec=SlowOnPages())
+    async with site.engine(agent):
+        run = await client.start(agent, "Go", session="s")
+        deadline = (await asked(run))[0].expires_at
+    assert (await run.wait()).status == "interrupted"

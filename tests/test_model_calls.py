@@ -1,11 +1,12 @@
 """Model calls that fail: retries, fallbacks, limits, and going on afterwards."""
 
 import asyncio
+import re
 import threading
 
 import pytest
 
-from bide import Agent, LimitExceededError, ProviderError, RunConflictError
+from bide import Agent, Image, LimitExceededError, ProviderError, RunConflictError
 from tests.endpoint import Endpoint, Raw, Says, calls
 from tests.site import until
 
@@ -155,3 +156,21 @@ async def test_a_message_that_races_the_end_is_either_heard_or_refused(site, end
 
     for n in range(10):
         await race(n)
+
+
+@pytest.mark.parametrize("message", [["Look", Image(data=b"corrupt", media_type="image/png")], "forbidden words"])
+async def test_one_message_that_the_provider_refuses_does_not_end_its_session(site, endpoint, message):
+    endpoint.script(lambda request: Raw(400, "no") if re.search("image/png;|forbidden", str(request.body)) else "Fine.")
+    agent = Agent("clerk", model=endpoint.model())
+    engine = await site.start(agent)
+    with pytest.raises(ProviderError):
+        await engine.run(agent, message, session="s")
+    for text in ("Hello?", "Good."):
+        assert (await engine.run(agent, text, session="s")).content == "Fine."
+    assert len(endpoint.requests) == 4
+    assert [text[:23] for _, text in endpoint.requests[-1].transcript] == [
+        "[A message was left out",
+        "Hello?",
+        "Fine.",
+        "Good.",
+    ]

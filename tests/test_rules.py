@@ -187,7 +187,7 @@ def test_results_follow_their_reply_in_call_order_however_the_calls_finish(trans
 def test_a_run_that_is_lost_at_any_point_leaves_no_call_unpaired(transcript):
     entries, _ = transcript
     for cut in range(1, len(entries) + 1):
-        closing = Step.after(entries[:cut]).abandon()
+        closing = Step.after(entries[:cut]).abandon({})
         messages = conversation([*entries[:cut], *closing])
         for place, reply in enumerate(messages):
             ids = [call.id for call in getattr(reply, "tool_calls", ())]

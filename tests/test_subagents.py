@@ -184,3 +184,24 @@ async def test_an_answer_that_came_after_a_cancel_reaches_no_subagent(site, endp
     await until(lambda: {"answer", "end"} <= {event.type for event in heard})
     assert (ran, {event.outcome for event in heard if event.type == "answer"}) == ([], {"withdrawn"})
     await site.replay()
+
+
+@pytest.mark.parametrize("ending", [Raw(400, "no"), Says("Charging n", finish="length")], ids=["fails", "is cut off"])
+async def test_what_a_subagent_did_before_it_broke_off_keeps_its_key(site, endpoint, agent, ending):
+    keys = []
+
+    def charge(ctx: ToolContext) -> str:
+        keys.append(ctx.idempotency_key)
+        return "charged"
+
+    tries = [calls("middle", message="Try"), calls("biller", message="Try")]
+    endpoint.script(
+        by_agent(
+            top=[*tries, "Done."], middle=[calls("biller", message="Go"), ending], biller=[calls("charge"), "Done."]
+        )
+    )
+    biller = agent("biller", charge)
+    top = agent("top", agent("middle", biller), biller)
+    result = await (await site.start(top)).run(top, "Go")
+    assert ([each.status for each in result.tool_results], keys) == (["error", "ok"], keys[:1] * 2)
+    await site.replay()

@@ -8,6 +8,8 @@ import time
 import pytest
 
 from bide import Agent, RunCancelledError, ToolContext, ToolError, tool
+from bide.testing import ScriptedModel
+from bide.testing import calls as scripted_call
 from tests.endpoint import APIS, Call, Says, calls
 from tests.site import asked, listed, until
 
@@ -177,8 +179,8 @@ async def test_a_person_can_be_the_one_to_decide_about_an_unknown_outcome(start,
 
 
 @pytest.mark.parametrize("style", ["awaits", "blocks_a_thread", "blocks_the_loop"])
-async def test_a_slow_tool_is_not_taken_for_a_dead_one(start, style):
-    entries = []
+async def test_a_slow_tool_is_not_taken_for_a_dead_one(site, endpoint, style):
+    entries, standing_by = [], asyncio.Event()
 
     async def awaits() -> str:
         entries.append(await asyncio.sleep(4.5))
@@ -192,12 +194,17 @@ async def test_a_slow_tool_is_not_taken_for_a_dead_one(start, style):
         return blocks_a_thread()
 
     async def bystander() -> str:
+        standing_by.set()
         await until(lambda: entries)
         return "also real"
 
     tools = [awaits, blocks_a_thread, blocks_the_loop, bystander]
-    run = await start(tools, Says(calls=[Call("bystander"), Call(style)]), heartbeat_timeout=1.5)
-    assert [each.content for each in (await run.result()).tool_results] == ["also real", "real"]
+    endpoint.script(lambda request: request.results[0] if request.results else calls(request.transcript[0][1]))
+    engine = await site.start(Agent("clerk", model=endpoint.model(), tools=tools), heartbeat_timeout=1.5)
+    other = await engine.start("clerk", "bystander")
+    await standing_by.wait()
+    assert (await engine.run("clerk", style)).content == "real"
+    assert (await other.result()).content == "also real"
     assert len(entries) == 1
 
 
@@ -277,8 +284,9 @@ async def test_a_run_is_cancelled_with_no_worker_up_and_an_answer_after_that_run
     await unopened.cancel()
     handle = site.client.get_workflow_handle(run.id)
     await handle.signal("resume", {"interrupt_id": interrupt.id})
-    with pytest.raises(RunCancelledError):
+    with pytest.raises(RunCancelledError) as raised:
         await run.wait()
+    assert raised.value.messages[-1].status == "cancelled"
 
     await site.start(agent)
     for each in (run, unopened):
@@ -313,3 +321,20 @@ async def test_a_tool_runs_on_its_own_queue_and_one_that_nobody_polls_never_star
         "the gpu box for acme",
         "This call never started. No worker took it from the task queue 'typo'.",
     ]
+
+
+async def test_more_runs_than_the_sdks_default_can_be_inside_inline_calls(site):
+    inside, release = [], asyncio.Event()
+
+    @tool(inline=True)
+    async def hold() -> str:
+        inside.append(1)
+        await release.wait()
+
+    agent = Agent(
+        "clerk", model=ScriptedModel(lambda request: scripted_call("hold")), tools=[hold], inline=True, max_iterations=1
+    )
+    engine = await site.start(agent)
+    await asyncio.gather(*(engine.start(agent, "Go") for _ in range(110)))
+    await until(lambda: len(inside) >= 110)
+    release.set()

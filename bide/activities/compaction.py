@@ -17,6 +17,7 @@ _REQUEST_QUOTED = 4_000
 _ATTACHMENT_SIZE = 4_000
 _GAP_SIZE = 80
 _SUMMARY_NOTE = "[The earlier conversation no longer fits, and was replaced by this summary.]\n"
+_REFUSED_NOTE = "[A message was left out here, because the provider refused it.]"
 _INSTRUCTIONS = (
     "You condense the record of an assistant's work, so that it can go on without it. Keep what the user wants, "
     "decisions, facts, identifiers, and every action taken with its outcome, above all those that must not be "
@@ -50,9 +51,9 @@ class Shortener:
 
     async def shorten(self) -> bool:
         """Aim at half of what was just refused, since providers seldom say how much would fit. False if stuck."""
-        messages, shown, summary = conversation(self._entries), self._shown, self._rule.summary
+        messages, shown = conversation(self._entries), self._shown
         refused = _negotiable(shown)
-        rule = Compaction(summary=summary, kept=None if summary is None else len(shown) - 1)
+        rule = self._next_rule()
         shorter = self._cut_results(rule, messages, refused // 2)
         if _negotiable(shorter) > 0.75 * refused and refused > _SHORTEST_RESULT:
             first_kept = _first_kept(shorter, refused // 4)
@@ -66,6 +67,19 @@ class Shortener:
             return False
         self._rule, self._shown, self._is_new = rule, shorter, True
         return True
+
+    def leave_out_refused(self) -> bool:
+        """After a refusal, so that one bad message cannot end a session. False if no earlier turn may be why."""
+        if not any(_accepted_form(self._shown, at) for at in range(_last_request(self._shown))):
+            return False
+        self._rule, self._is_new = self._next_rule(), True
+        self._rule.without_refused = True
+        self._shown = _apply(self._rule, conversation(self._entries), again=self._again)
+        return True
+
+    def _next_rule(self) -> Compaction:
+        """The current rule, as it would read if it stood at the end."""
+        return self._rule.model_copy(update={"kept": None if self._rule.summary is None else len(self._shown) - 1})
 
     def _cut_results(self, rule: Compaction, messages: list[Message], target: int) -> list[Message]:
         """Set the rule's lengths for the target, and apply it. Results not yet seen get at least half of the room."""
@@ -100,7 +114,10 @@ def _apply(rule: Compaction, messages: list[Message], *, again: bool) -> list[Me
     first = 0 if rule.kept is None else max(len(messages) - rule.kept, 0)
     shown: list[Message] = [] if rule.summary is None else [UserMessage(content=_SUMMARY_NOTE + rule.summary)]
     changed, seen = again or bool(shown), _seen(messages)
+    doubted = _last_request(messages) if rule.without_refused else 0
     for at, message in enumerate(messages[first:], first):
+        if at < doubted and (text := _accepted_form(messages, at)):
+            message, changed = message.model_copy(update={"content": text}), True
         length = rule.old_results if at < seen else rule.last_results
         if length and _is_result(message) and len(message.content) > length + _GAP_SIZE:
             message, changed = message.model_copy(update={"content": _abridge(str(message.content), length)}), True
@@ -109,6 +126,18 @@ def _apply(rule: Compaction, messages: list[Message], *, again: bool) -> list[Me
             message = message.model_copy(update={"reasoning": None})
         shown.append(message)
     return shown
+
+
+def _accepted_form(messages: list[Message], at: int) -> str | None:
+    """Text in place of a message of an earlier turn, if the provider may be refusing that."""
+    message = messages[at]
+    if type(message) is UserMessage and _is_request(messages[at + 1]) and message.content != _REFUSED_NOTE:
+        return _REFUSED_NOTE
+    return None if isinstance(message.content, str) else text_of(message.content)
+
+
+def _last_request(messages: list[Message]) -> int:
+    return next((at for at in reversed(range(len(messages))) if _is_request(messages[at])), 0)
 
 
 def _first_kept(messages: list[Message], room: int) -> int:

@@ -24,6 +24,7 @@ from bide.providers.model import Model, ToolSchema
 logger = logging.getLogger("bide")
 
 _TIMEOUT = 3_600
+_REFUSALS = (400, 415, 422)
 _LONGEST_RETRY_AFTER = 3_600
 
 
@@ -95,6 +96,8 @@ class _Asker:
                 return [*shortener.new_entries(), *review(reply, self.pinned, self._agent.output_shape)]
             except ProviderError as error:
                 if not error.context_full:
+                    if error.status in _REFUSALS and self._agent.compact and shortener.leave_out_refused():
+                        continue
                     raise
                 if not (self._agent.compact and await shortener.shorten()):
                     remedy = "Nothing more can be shortened: send less" if self._agent.compact else "Set compact=True"

@@ -33,15 +33,18 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
         await Lease(host.access, host.client, start.session).rejoin(run_id, view.page)
         return Report()
     agent = host.agent(start.agent)
-    report = await _load_session(host, attempt, view, start.session) if start.session else Report()
+    page, entries = await _load_session(host, attempt, view, start.session) if start.session else (None, [])
     what = f"Opening a run of agent {agent.name!r} (its instructions function or an MCP server)"
     store = await host.access(Store.identity)
-    report.pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT)
+    pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT)
     if task.interrupt_ids and task.rebuilt_from:
         await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
         await claim_interrupts(host, attempt, view, task.interrupt_ids)
-    report.pinned.trace = open_trace(start.trace, agent.name, run_id, start.session)
-    return report
+    pinned.trace = open_trace(start.trace, agent.name, run_id, start.session)
+    step = Step.after(entries)
+    abandoned: list[Entry] = list(step.abandon(pinned.defaults)) if step.open else []
+    doubts = fold_doubts({}, entries + abandoned)
+    return Report(pinned=pinned, entries=abandoned, page=page, base=len(entries) or None, doubts=doubts or None)
 
 
 async def _pin(host: Host, agent: Agent[Any], start: Start, store: str) -> Pinned:
@@ -67,7 +70,8 @@ async def _pin(host: Host, agent: Agent[Any], start: Start, store: str) -> Pinne
     )
 
 
-async def _load_session(host: Host, attempt: Attempt, view: View, session: str) -> Report:
+async def _load_session(host: Host, attempt: Attempt, view: View, session: str) -> tuple[str | None, list[Entry]]:
+    """Its last page and its entries, once it is this run's turn."""
     lease, run_id = Lease(host.access, host.client, session), attempt.info.workflow_id or ""
     ahead, page = await lease.claim(run_id, view.start.if_busy)
     if ahead and not attempt.info.is_local:
@@ -82,14 +86,7 @@ async def _load_session(host: Host, attempt: Attempt, view: View, session: str) 
     # An inline run may have saved its turn in a workflow task that was then lost. This is that turn's second go.
     while chain and chain[-1].page.turn == view.turn:
         chain.pop()
-    entries = [entry for link in chain for entry in link.page.entries]
-    abandoned: list[Entry] = list(Step.after(entries).abandon())
-    return Report(
-        entries=abandoned,
-        page=chain[-1].key if chain else None,
-        base=len(entries),
-        doubts=fold_doubts({}, entries + abandoned) or None,
-    )
+    return chain[-1].key if chain else None, [entry for link in chain for entry in link.page.entries]
 
 
 async def _watch(history: History) -> None:

@@ -59,6 +59,8 @@ class Transcripts:
         if known and (not tail or known.end == at):
             return known
         more = await self._query(ExcerptRequest(have=known.end if known else None, want=want, head=known is None))
+        if tail and more.base > at.count:
+            raise UnavailableError("The run has moved on without this attempt.")
         start, pinned = (known.start, known.pinned) if known else (more.start, more.pinned)
         assert start is not None
         kept = known.tail[more.base - known.base : more.first - known.base] if known and more.first > more.base else []

@@ -10,6 +10,7 @@ from bide.agents.tools import AnyTool, BadArguments, Policy
 from bide.core.data import clip, dump
 from bide.core.errors import ToolError
 from bide.core.messages import File, Image, Part, Text, text_of
+from bide.core.validation import schema_problems
 
 if TYPE_CHECKING:
     import mcp_types
@@ -33,7 +34,7 @@ class MCPTool(AnyTool):
 
     def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         arguments = {**raw, **shown}
-        if problems := _problems(self._schema, arguments):
+        if problems := schema_problems(arguments, self._schema):
             raise BadArguments(clip("; ".join(problems[:10]), 2_000))
         return json.loads(dump(arguments)), arguments
 
@@ -47,19 +48,6 @@ class MCPTool(AnyTool):
             raise ToolError(address.hide_in_error(text_of(parts)) or "The tool failed, and gave no reason.")
         parts = [Text(text=address.hide_in_result(each.text)) if isinstance(each, Text) else each for each in parts]
         return text_of(parts) if all(isinstance(each, Text) for each in parts) else parts
-
-
-def _problems(schema: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
-    from jsonschema.validators import Draft202012Validator, validator_for
-    from referencing import Registry
-
-    try:
-        # The empty registry keeps a reference to a URL from being fetched.
-        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        errors = list(validator.iter_errors(arguments))
-    except Exception:  # The schema is broken, or has a pattern that Python cannot read. The server will judge.
-        return []
-    return [f"{'.'.join(map(str, each.path)) or 'arguments'}: {clip(each.message, 300)}" for each in errors]
 
 
 def _as_object(schema: dict[str, Any]) -> dict[str, Any]:

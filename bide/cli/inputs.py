@@ -58,7 +58,7 @@ def pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...
 
 def answer_value(text: str, schema: dict[str, Any]) -> Any:
     """The first reading of the text that fits the schema: for a question that asks for text, the text as typed."""
-    from bide.core.interrupts import schema_problem
+    from bide.core.validation import schema_problems
 
     as_json, is_text = [], schema.get("type") == "string"
     with suppress(click.UsageError):
@@ -67,7 +67,7 @@ def answer_value(text: str, schema: dict[str, Any]) -> Any:
     if (word := text.strip().lower()) in _TRUTHS:
         readings.append(_TRUTHS[word])
     for reading in readings:
-        if schema_problem(reading, schema) is None:
+        if not schema_problems(reading, schema):
             return reading
     # Nothing fits, and the complaint should be about the reading that was meant.
     is_json = schema.get("type") in ("object", "array") or (text.lstrip().startswith(("{", "[")) and not is_text)

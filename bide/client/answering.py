@@ -31,12 +31,7 @@ async def answer(history: History, name: str, interrupt_id: str, **fields: Any) 
         raise InvalidAnswerError(f"{error} Nothing was sent.") from None
     while True:
         record = await history.record()
-        known = record
-        while signal.interrupt_id not in known.ledger.open | known.ledger.closed and known.predecessor:
-            try:
-                known = await history.record(known.predecessor)  # To say who answered it.
-            except RunNotFoundError:
-                break
+        known = record if _knows(record, signal) else await _earlier_record(history, signal) or record
         # Judged here first, so that an answer that cannot win adds nothing to the history.
         known.ledger.judge(SIGNALS[name], signal, datetime.now(UTC))
         if await _signal(history, record, name, signal, lambda seen: token in seen.fates):
@@ -58,6 +53,19 @@ async def send(history: History, message: Any) -> None:
         f"Run {history.run_id!r} has ended, so it takes no more messages. Start a new run, in the same session or "
         "with its prompts."
     )
+
+
+def _knows(record: Record, signal: AnswerSignal) -> bool:
+    return signal.interrupt_id in record.ledger.open or signal.interrupt_id in record.ledger.closed
+
+
+async def _earlier_record(history: History, signal: AnswerSignal) -> Record | None:
+    """The execution in which the interrupt ended, to say who answered it."""
+    with suppress(RunNotFoundError, ConfigurationError):
+        for execution in (await history.executions())[-2::-1]:
+            if signal.interrupt_id in (record := await history.record(execution)).ledger.closed:
+                return record
+    return None
 
 
 async def _signal(history: History, record: Record, name: str, payload: Data, seen: Callable[[Record], bool]) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -95,6 +96,7 @@ class Matches(AsyncIterator[T], Generic[T]):
         self._listing, self._query = listing, query
         self._read: Callable[[RunInfo, History, str], Awaitable[list[T]]] = read
         self._slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._unreadable: ConfigurationError | None = None
         self._unlisted: dict[str, None] = {}
         self._all: AsyncIterator[T] = self._iterate()
 
@@ -116,6 +118,10 @@ class Matches(AsyncIterator[T], Generic[T]):
             size = wanted - len(hits) if hits else min(4 * size, _BATCH)
             if not (position := after):
                 break
+        if self._unreadable and not found:
+            raise self._unreadable
+        if self._unreadable:
+            logging.getLogger("bide").error("%s", self._unreadable)
         items = {each.id: each for run in found for each in run}
         return list(items.values()), self._token(position) if position else None
 
@@ -125,6 +131,8 @@ class Matches(AsyncIterator[T], Generic[T]):
             for item in (each for run in batch for each in run if each.id not in seen):
                 seen.add(item.id)
                 yield item
+        if self._unreadable:
+            raise self._unreadable
 
     async def _batches(self) -> AsyncIterator[list[list[T]]]:
         connection = self._listing.connection
@@ -154,9 +162,15 @@ class Matches(AsyncIterator[T], Generic[T]):
         self._unlisted.pop(run.id, None)
         # Some visibility stores match loosely, and a filter may be all that keeps two tenants apart.
         if SUBAGENT_MARK not in run.id and belongs(run, listing.user_id, listing.labels):
-            with suppress(RunNotFoundError):
+            try:
                 async with self._slots:
                     return await self._read(run, History(listing.connection.client, run.id), info.execution.run_id)
+            except RunNotFoundError:
+                pass
+            except ConfigurationError as error:  # It must not hide the runs that can be read.
+                self._unreadable = ConfigurationError(
+                    f"Run {run.id!r}, and perhaps others, could not be listed. {error}"
+                )
         return []
 
     def _token(self, position: bytes) -> str:

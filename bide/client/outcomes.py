@@ -15,6 +15,7 @@ from bide.client.connection import Connection
 from bide.core import visibility
 from bide.core.data import explain
 from bide.core.errors import BideError, LimitExceededError, OutputValidationError, RunCancelledError
+from bide.core.messages import ToolResult
 from bide.core.payloads import from_failure
 from bide.core.protocol import Completed
 from bide.core.results import RunResult, Status, build_result
@@ -48,10 +49,11 @@ async def outcome(
             asking = visibility.STATUS.name in info.search_attributes.indexed_fields
             if or_pause and asking and info.history_length != length:
                 length, record = info.history_length, await history.record()
+                interrupts = record.interrupts  # Now, since a deadline may pass while the transcript is read.
                 if record.is_parked and record.snapshot:
                     connection.just_parked[run_id] = None
                     entries = await connection.pages.transcript(record.snapshot)
-                    return build_result(run_id, record.snapshot, entries, None, record.interrupts)
+                    return build_result(run_id, record.snapshot, entries, None, interrupts)
     finally:
         connection.waiting.discard(ending)
         if not ending.cancel():
@@ -94,10 +96,21 @@ async def failure(
     error.run_id = history.run_id
     if record.snapshot:
         try:
-            error.messages = conversation(await connection.pages.transcript(record.snapshot))
+            entries = await connection.pages.transcript(record.snapshot)
+            error.messages = conversation([*entries, *_closing_results(record, Step.after(entries))])
         except BideError as unreadable:
             error.add_note(f"Its messages could not be read: {unreadable}")
     return error
+
+
+def _closing_results(record: Record, step: Step) -> list[ToolResult]:
+    """For the calls that no worker has ended: the run was terminated, or cancelled with none up."""
+    results = step.abandon({})
+    for index, call in enumerate(step.open.values()):
+        answer = record.ledger.closed.get(call.pause.interrupt.id) if call.pause and not call.doubtful else None
+        if answer and answer.outcome != "approved":
+            results[index] = call.refused(answer)
+    return results
 
 
 def typed_output(run_id: str, shape: Shape, conclusion: Conclusion) -> Any:

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from datetime import timedelta
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from bide.core.errors import ConfigurationError
 from bide.core.limits import LONGEST_WAIT
 
 Duration = float | timedelta
+Moment = Annotated[datetime, AfterValidator(lambda at: at if at.tzinfo else at.replace(tzinfo=UTC))]
+"""bide's times are in UTC. Some databases drop the zone from a prompt that a caller keeps there."""
 
 
 class Data(BaseModel):

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bide.core.data import Data, Versioned, clip, meaning
+from bide.core.data import Data, Moment, Versioned, clip, meaning
 from bide.core.errors import InterruptNotPendingError, InvalidAnswerError, LimitExceededError
 from bide.core.limits import check_depth
+from bide.core.validation import schema_problems
 
 Outcome = Literal["approved", "rejected", "expired", "withdrawn"]
 
@@ -31,8 +32,8 @@ class Interrupt(Data):
     user_id: str | None = None
     session: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
-    created_at: datetime
-    expires_at: datetime | None = None
+    created_at: Moment
+    expires_at: Moment | None = None
 
     def is_due(self, now: datetime) -> bool:
         return self.expires_at is not None and now >= self.expires_at
@@ -56,7 +57,7 @@ class Answer(Data):
     role: Literal["answer"] = "answer"
     interrupt_id: str
     outcome: Outcome
-    at: datetime
+    at: Moment
     by: str | None = None
     value: Any = None
     edit: dict[str, Any] | None = None
@@ -131,7 +132,7 @@ def _checked_edit(interrupt: Interrupt, arguments: dict[str, Any]) -> dict[str, 
 def _check(interrupt: Interrupt, what: str, value: Any, schema: dict[str, Any]) -> None:
     try:
         check_depth(value, "it")
-        problem = schema_problem(value, schema)
+        problem = next(iter(schema_problems(value, schema)), None)
     except LimitExceededError as error:
         problem = str(error)
     if problem:
@@ -139,22 +140,3 @@ def _check(interrupt: Interrupt, what: str, value: Any, schema: dict[str, Any]) 
             f"Interrupt {interrupt.id!r} cannot take that {what}: {problem.rstrip('.')}. "
             "It is still open, so correct the answer and send it again."
         )
-
-
-def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
-    """Why a JSON value misses a JSON Schema, if it does."""
-    from jsonschema import Draft202012Validator
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
-
-    try:
-        # The empty registry keeps a remote $ref from being fetched.
-        error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
-    except Exception:
-        # A schema that cannot be applied, such as a pattern that only Rust reads, is left to the tool's validation.
-        return None
-    if error is None:
-        return None
-    path = ".".join(map(str, error.absolute_path))
-    message = error.message if len(error.message) < 400 else f"{error.message[:100]}…{error.message[-200:]}"
-    return f"{path}: {message}" if path else message

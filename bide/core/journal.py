@@ -35,6 +35,8 @@ class Journal:
         self.step = Step()
         self.usage, self.iterations, self.corrections = Usage(), 0, 0
         self.doubts = dict(start.parent.doubts or {}) if start.parent else {}
+        self.effects: dict[str, str] = {}
+        """In a subagent, the calls that went through. They become doubts if its parent never hears how it ended."""
         self.last_reply = ""
         self.bytes_written = 0
         self._tail = _Unsealed(None, 0, [], [0], [])
@@ -43,6 +45,7 @@ class Journal:
             self.open(resumed.pinned, past.page, past.base, past.doubts or {}, past.tail)
             self.turn, self.started_at, self.step = past.turn, past.started_at, resumed.step
             self.usage, self.iterations, self.corrections = past.usage, past.iterations, resumed.corrections
+            self.effects = past.effects or {}
             self.last_reply, self.bytes_written = resumed.last_reply or "", 0
 
     def open(self, pinned: Pinned, page: str | None, base: int, doubts: dict[str, str], tail: list[Entry]) -> None:
@@ -114,6 +117,7 @@ class Journal:
             usage=usage,
             iterations=self.iterations,
             doubts=self.doubts or None,
+            effects=self.effects or None,
             streamed=self.start.stream,
         )
 

@@ -1,6 +1,7 @@
 """What a start request means: a fresh turn, a rebuilt pause, or the same run going on."""
 
 import json
+from typing import Any
 
 from bide.core.data import digest, dump
 from bide.core.errors import ConfigurationError
@@ -11,7 +12,7 @@ from bide.core.step import Step
 from bide.core.transcript import Entry
 
 
-def past_entries(start: Start) -> list[Entry]:
+def past_entries(start: Start, defaults: dict[str, dict[str, Any]] | None = None) -> list[Entry]:
     """The caller's prompts as a transcript in which only the active turn has calls without a result."""
     entries: list[Entry] = []
     step = Step()
@@ -26,10 +27,10 @@ def past_entries(start: Start) -> list[Entry]:
             raise ConfigurationError(f"prompts[{place}] has no content. Give it the user's message, or leave it out.")
         for entry in prompt.entries():
             if isinstance(entry, Reply | UserMessage):
-                add(*step.abandon())
+                add(*step.abandon(defaults or {}))
             add(entry)
     if start.message:
-        add(*step.abandon())
+        add(*step.abandon(defaults or {}))
     return entries
 
 

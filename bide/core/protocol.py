@@ -82,6 +82,10 @@ class Pinned(Data):
     trace: str | None = None
     """The W3C traceparent of the run's span."""
 
+    @property
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        return {name: tool.defaults for name, tool in self.tools.items()}
+
 
 class Snapshot(Data):
     """A run's transcript and totals. The first `base` entries are in the store, in the chain that ends at `page`."""
@@ -95,6 +99,7 @@ class Snapshot(Data):
     usage: Usage = Field(default_factory=Usage)
     iterations: int = 0
     doubts: dict[str, str] | None = None
+    effects: dict[str, str] | None = None
     streamed: bool = False
 
 
@@ -182,6 +187,8 @@ class Completed(Versioned):
     output: Any = None
     source: Any = None
     """The output as the model wrote it, where validation changed it."""
+    cut_off: bool | None = None
+    """The last reply was cut off or refused."""
     snapshot: Snapshot
 
 

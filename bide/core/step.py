@@ -72,12 +72,22 @@ class OpenCall(Data):
         self.pause, self.waiting = pause, True
         self.doubtful |= pause.key == UNKNOWN_KEY
 
+    def refused(self, answer: Answer) -> ToolResult:
+        """The result after any answer but a yes."""
+        if answer.outcome == "withdrawn":
+            return self.state.result("cancelled", "The run was stopped while this call waited for an answer.")
+        if answer.outcome == "expired":
+            return self.state.result("rejected", "Rejected: nobody answered before the deadline.")
+        return self.state.result("rejected", f"Rejected: {answer.reason}" if answer.reason else "Rejected by a person.")
+
     def answered(self, pause: Pause, answer: Answer) -> None:
         state, self.waiting = self.state, False
         if answer.outcome != "approved":
             return
         state.answers = {**(state.answers or {}), pause.key: answer.value}
         state.new_edit = answer.edit
+        if answer.edit and pause.key != APPROVAL_KEY:  # What was approved is no longer what would run.
+            state.answers.pop(APPROVAL_KEY, None)
         if answer.edit and (wording := _reword(pause.key, pause.interrupt.arguments, answer.edit)) != pause.key:
             state.reworded = {**(state.reworded or {}), wording: pause.key}
 
@@ -87,9 +97,8 @@ class Step(Data):
 
     replied: bool = False
     """No user message has come since."""
-    last_word: bool = False
-    """The reply leaves nothing for the model to hear back about."""
     made_calls: bool = False
+    cut_off: bool = False
     conclusion: Conclusion | None = None
     open: dict[str, OpenCall] = Field(default_factory=dict)
 
@@ -105,12 +114,12 @@ class Step(Data):
     def finished(self) -> bool:
         if not self.replied or self.open:
             return False
-        return self.conclusion.error is None if self.conclusion else self.last_word
+        return self.conclusion.error is None if self.conclusion else self.cut_off or not self.made_calls
 
     def apply(self, entry: Entry) -> None:
         if isinstance(entry, Reply):
             self.replied, self.conclusion, self.made_calls = True, None, bool(entry.tool_calls)
-            self.last_word = not entry.tool_calls or entry.finish_reason in CUT_OFF
+            self.cut_off = entry.finish_reason in CUT_OFF
             self.open = {call.id: OpenCall(state=Attempted(call=call)) for call in entry.tool_calls}
         elif isinstance(entry, ToolResult):
             self._call(entry.call_id)
@@ -128,12 +137,12 @@ class Step(Data):
                 if call.pause and call.pause.interrupt.id == entry.interrupt_id:
                     call.answered(call.pause, entry)
 
-    def abandon(self) -> list[ToolResult]:
+    def abandon(self, defaults: Mapping[str, Mapping[str, Any]]) -> list[ToolResult]:
         """Results for the open calls of a run that is gone. Any of them may have been approved and run since."""
         results = []
         for state in (call.state for call in self.open.values()):
             result = state.result("unknown", "The run that made this call was stopped, and its outcome is unknown.")
-            result.doubts = doubts_about(state, {})
+            result.doubts = doubts_about(state, defaults.get(state.call.name, {}))
             results.append(result)
         return results
 

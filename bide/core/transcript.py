@@ -61,6 +61,8 @@ class Compaction(Data):
     old_results: int | None = None
     """The length to which tool results are cut, except those of the last reply."""
     last_results: int | None = None
+    without_refused: bool | None = None
+    """Leave out of earlier turns what the provider may refuse: attachments, and messages that it never answered."""
     usage: Usage | None = None
 
 

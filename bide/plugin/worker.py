@@ -120,8 +120,8 @@ class _LateAccess(Access):
         self._client = client
 
     async def __call__(self, work: Callable[[Store], Awaitable[T]]) -> T:
-        if self._client and self._store and not self._store.scope:
-            await identify(self._client, self._store)
+        if self._client and self.store and not self.store.scope:
+            await identify(self._client, self.store)
         return await super().__call__(work)
 
 

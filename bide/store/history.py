@@ -213,7 +213,7 @@ class Record:
     """An execution as its history shows it, signals that no worker has seen yet included."""
 
     def __init__(self, history: History, execution: str) -> None:
-        self.execution, self.predecessor, self.last_event = execution, "", 0
+        self.execution, self.last_event = execution, 0
         self.ledger = Ledger(history.run_id)
         self.snapshot: Snapshot | None = None
         self.closing = self.cancelled = False
@@ -260,8 +260,8 @@ class Record:
         note, answers, self.message, self.last_event = None, [], None, event.event_id
         if kind == "workflow_execution_started_event_attributes":
             started = event.workflow_execution_started_event_attributes
-            self.predecessor, self._task_queue = started.continued_execution_run_id, started.task_queue.name
-            if self.predecessor and NOTE in started.memo.fields:
+            self._task_queue = started.task_queue.name
+            if started.continued_execution_run_id and NOTE in started.memo.fields:
                 await self._take_note(started.memo.fields[NOTE])
         elif kind == "activity_task_scheduled_event_attributes":
             task = event.activity_task_scheduled_event_attributes

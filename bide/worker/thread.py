@@ -24,6 +24,8 @@ WORKFLOWS = (AgentRun, AgentNotice)
 
 # Activities mostly wait. With room for this many, slow tools never keep a model call from its slot.
 _SLOTS = 10_000
+# A run holds a workflow task for as long as its inline calls take.
+_INLINE_RUNS = 500
 # How long a worker that is shutting down still waits for a store or a server that is away.
 _LAST_WAIT = 60.0
 
@@ -90,6 +92,7 @@ class WorkerThread:
             # It also turns off the deadlock check, which guards against user code, and the workflow runs none.
             debug_mode=True,
             max_workflow_task_external_storage_concurrency=1,
+            max_concurrent_workflow_tasks=_INLINE_RUNS,
             max_concurrent_activities=_SLOTS,
             max_concurrent_local_activities=_SLOTS,
             # After a worker's death, its runs move to another in this long.

@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, CancelledError, TimeoutError, TimeoutType
 
 from bide.core.data import digest
-from bide.core.interrupts import Answer, Interrupt
+from bide.core.interrupts import Interrupt
 from bide.core.journal import Journal
 from bide.core.limits import LONGEST_WAIT, MAX_QUESTIONS_PER_CALL
 from bide.core.markdown import plain
@@ -45,8 +45,7 @@ class Calls:
         for place, call in enumerate(reply.tool_calls):
             tool = self._pinned.tools.get(call.name)
             mark = fingerprint(call.name, call.arguments, tool.defaults if tool else {})
-            doubts = self._journal.doubts
-            earlier = doubts and (doubts.get(mark) or doubts.get(fingerprint(call.name, call.arguments, {})))
+            earlier = self._journal.doubts.get(mark)
             call.key = earlier or digest(workflow.info().run_id, self._journal.position.count, place, mark)
             call.repeats = True if earlier else None
 
@@ -54,6 +53,7 @@ class Calls:
         """Enter the tool until it has a result, parking whenever it asks for an answer."""
         state, tool = call.state, self._pinned.tools.get(call.state.call.name)
         if tool is None:
+            self._inbox.withdraw([call.pause.interrupt.id] if call.pause else [])
             self._board.record(state.result("error", f"There is no tool {state.call.name!r} any more."))
             return
         if tool.subagent:
@@ -85,7 +85,7 @@ class Calls:
         answer = await self._inbox.verdict(pause.interrupt.id)
         self._journal.append(answer)
         if answer.outcome != "approved":
-            self._end(call, tool, _refused(call, answer))
+            self._end(call, tool, call.refused(answer))
         return answer.outcome == "approved"
 
     async def _enter(self, call: OpenCall, tool: ToolSpec) -> Report | ToolResult:
@@ -195,16 +195,11 @@ class Calls:
         """Note on the result whether a repeat of the call could be a second charge."""
         if raised or result.status == "unknown" or (call.doubtful and result.status != "ok"):
             result.doubts = doubts_about(call.state, tool.defaults)
-        elif result.status == "ok" and call.state.call.repeats:
-            result.doubts = {mark: "" for mark, key in self._journal.doubts.items() if key == call.state.call.key}
-
-
-def _refused(call: OpenCall, answer: Answer) -> ToolResult:
-    if answer.outcome == "withdrawn":
-        return call.state.result("cancelled", "The run was stopped while this call waited for an answer.")
-    if answer.outcome == "expired":
-        return call.state.result("rejected", "Rejected: nobody answered before the deadline.")
-    return call.state.result("rejected", f"Rejected: {answer.reason}" if answer.reason else "Rejected by a person.")
+        elif result.status == "ok":
+            if call.state.call.repeats:
+                result.doubts = {mark: "" for mark, key in self._journal.doubts.items() if key == call.state.call.key}
+            if self._journal.start.parent and not tool.idempotent:
+                self._journal.effects |= doubts_about(call.state, tool.defaults) or {}
 
 
 def _again(pause: Pause, refusal: str) -> Question:

@@ -112,7 +112,7 @@ class Dispatcher:
             with self.stoppable():
                 return await self._call(plan, task, stoppable=True)
         except Stopped:
-            if task.spent:
+            if task.spent and task.tool:
                 return Report(unknown="the run was stopped between two attempts")
             raise
 

@@ -112,13 +112,13 @@ class AgentRun:
         start, journal = self._start, self._journal
         self._list_run()
         if not start.resumed or (start.resumed.retried and start.session):
-            past, asked = past_entries(start), rebuilt_interrupts(start)
+            asked = rebuilt_interrupts(start)
             rebuild = {"interrupt_ids": [each.id for each in asked], "rebuilt_from": asked[0].run_id} if asked else {}
             plan = Plan("open_run", plain(start.agent), inline=True)
             report = await self._call(plan, **rebuild)
             if report.pinned and not start.resumed:
                 journal.open(report.pinned, report.page, report.base or 0, report.doubts or {}, report.entries)
-                for entry in past:
+                for entry in past_entries(start, report.pinned.defaults) if start.prompts else ():
                     journal.recall(entry)
                 if report.pinned.output and journal.step.finished and not (journal.step.conclusion or start.message):
                     journal.recall(Conclusion(error="OutputParseError", problem="The reply was no typed answer."))
@@ -189,7 +189,13 @@ class AgentRun:
         content, output = self._journal.last_reply, conclusion.output if conclusion else None
         await self._close(self._end_event(status="completed", content=content, output=output))
         source = conclusion.source if conclusion else None
-        return Completed(content=content, output=output, source=source, snapshot=self._snapshot())
+        return Completed(
+            content=content,
+            output=output,
+            source=source,
+            cut_off=self._journal.step.cut_off or None,
+            snapshot=self._snapshot(),
+        )
 
     async def _fail(self, error: BideError) -> FailureError:
         cancelled = workflow.cancellation_reason() is not None
@@ -200,7 +206,8 @@ class AgentRun:
             with suppress(BideError):
                 await self._save()
             self._board.note().snapshot = self._snapshot()
-        if self._start.parent:
+        if self._start.parent:  # Its parent's model may well ask for the same again.
+            self._journal.doubts = self._journal.doubts | self._journal.effects
             self._board.bulletin()
         await self._close(self._end_event(status="cancelled" if cancelled else "failed", error=str(error)))
         if cancelled:

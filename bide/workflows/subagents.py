@@ -102,4 +102,11 @@ class Subagents:
             return state.result("unknown", "The agent was stopped midway. What it had done by then is unknown.")
         child = self.running[child_id]
         child.usage, child.doubts = done.snapshot.usage, done.snapshot.doubts or {}
+        effects = done.snapshot.effects or {}
+        if done.cut_off:
+            child.doubts |= effects
+            problem = "The agent's last reply was cut off or refused, so it may have done only part of the task."
+            return state.result("error", f"{problem} It wrote: {done.content}")
+        if self._journal.start.parent:
+            self._journal.effects |= effects
         return state.result("ok", done.content if done.output is None else dump(done.output).decode())
