@@ -10,7 +10,9 @@ demo: .venv/.bide
 
 test: lint
 	$(BIN)/python -m tests.programs
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	@# Tests start many processes, which may be forbidden to cache bytecode themselves.
+	$(BIN)/python -m compileall -q bide tests benchmarks
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

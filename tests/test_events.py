@@ -13,7 +13,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.converter import PayloadCodec, WithSerializationContext
 from temporalio.service import RPCError
 
-from bide import Agent, ConfigurationError, ProviderError, RunNotFoundError, ToolContext, tool
+from bide import Agent, ConfigurationError, ProviderError, RunConflictError, RunNotFoundError, ToolContext, tool
 from bide.worker.embedded import embedded_server
 from tests.endpoint import APIS, CONTEXT_FULL, Call, Raw, Says, calls
 from tests.site import Site, listed, until
@@ -138,7 +138,8 @@ async def test_a_sent_message_shows_unless_it_is_malformed_or_too_late(site, end
     await handle.signal("send", {"message": 7})
     await handle.signal("send", {"message": "By card"})
     await run.cancel()
-    await handle.signal("send", {"message": "Never mind"})
+    with pytest.raises(RunConflictError):
+        await run.send("Never mind")
     events = await listed(run.events(follow=False))
     assert [each.content for each in events if each.type == "message"] == ["In euros", "By card"]
 

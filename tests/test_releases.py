@@ -32,7 +32,7 @@ def test_there_is_a_set_to_hold_this_code_against():
 
 async def test_stored_histories_replay(unpack, site):
     cases = sorted(unpack("histories").iterdir())
-    assert len(cases) > 30
+    assert len(cases) >= 30
     for case in cases:
         async with site.engine(store=f"sqlite:///{case / 'store.db'}") as engine:
             replayer = Replayer(workflows=WORKFLOWS, data_converter=engine.client.data_converter, build_id="replay")

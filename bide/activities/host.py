@@ -80,8 +80,13 @@ class Host:
     def submit(self, work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.app_loop))
 
-    async def run(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], timeout: float) -> T:
-        """Run user code. Of an exception that is not bide's, only the type gets any further than the log."""
+    async def run(
+        self, what: str, work: Callable[[], Coroutine[Any, Any, T]], timeout: float, *, ours: bool = False
+    ) -> T:
+        """Run user code. Of an exception that is not bide's, only the type gets any further than the log.
+
+        Work that is all `ours` stays on the worker's loop, since a change of thread costs as much as the work.
+        """
 
         async def guarded() -> T:
             try:
@@ -97,7 +102,7 @@ class Host:
 
         try:
             async with asyncio.timeout(timeout):
-                return await self.submit(guarded())
+                return await (guarded() if ours else self.submit(guarded()))
         except TimeoutError:
             raise BideError(f"{what} did not finish in {timeout:g} s. Look for what it waits on.") from None
 

@@ -41,7 +41,7 @@ async def call_model(host: Host, attempt: Attempt, task: Task) -> Report:
     entries = await host.transcripts.entries(view)
     try:
         what = f"A model call of agent {view.start.agent!r}, or its middleware or output type,"
-        return Report(entries=await host.run(what, lambda: asker.ask(entries), _TIMEOUT))
+        return Report(entries=await host.run(what, lambda: asker.ask(entries), _TIMEOUT, ours=asker.is_ours))
     except ProviderError as error:
         if not error.retryable:
             raise
@@ -60,6 +60,8 @@ class _Asker:
         self._host, self._attempt = host, attempt
         self._agent = host.agent(view.start.agent)
         self._models = host.models(self._agent, view.start.model)
+        users_own = self._agent.middleware or self._agent.output_shape
+        self.is_ours = not users_own and all(model.runs_anywhere for model in self._models)
         self._writer = DraftWriter(self.pinned.output) if view.start.stream and not attempt.info.is_local else None
         if self._writer:
             attempt.stream(self._writer.draft)

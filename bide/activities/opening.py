@@ -36,7 +36,8 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     page, entries = await _load_session(host, attempt, view, start.session) if start.session else (None, [])
     what = f"Opening a run of agent {agent.name!r} (its instructions function or an MCP server)"
     store = await host.access(Store.identity)
-    pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT)
+    ours = isinstance(agent.instructions, str) and not agent.sources
+    pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT, ours=ours)
     if task.interrupt_ids and task.rebuilt_from:
         await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
         await claim_interrupts(host, attempt, view, task.interrupt_ids)

@@ -23,10 +23,10 @@ from bide.core.step import Step
 from bide.core.transcript import Conclusion, conversation
 from bide.store.history import History, Record, is_cancelled_with_no_worker, unwrapped
 
-_FIRST_POLL = 0.05
+_FIRST_POLL = 0.1
 _SLOWEST_POLL = 0.5
 _LONG = 0.3
-_POLLS_PER_SECOND = 100
+_POLLS_PER_SECOND = 25
 
 
 async def outcome(
@@ -39,7 +39,7 @@ async def outcome(
     delay, length = _FIRST_POLL if just_started else 0, 0
     try:
         while not (await asyncio.wait([ending], timeout=_pace(connection, delay, or_pause)))[0]:
-            delay = min(max(2 * delay, _FIRST_POLL / 4), _SLOWEST_POLL)
+            delay = min(max(2 * delay, _FIRST_POLL / 8), _SLOWEST_POLL)
             if delay > _LONG and connection.access.store:
                 connection.access.store.warm_up()  # Now, while idle, and not when the result needs it.
             described = await history.describe()

@@ -50,6 +50,7 @@ class Adapter(Model):
             raise ConfigurationError(f"stall_timeout of model {self} is 0. Give more, or None for no limit.")
         self._connections = Connections(self._sdk, client, str(self))
         self._transcripts = Transcripts()
+        self.runs_anywhere = client is None and type(self).__module__.startswith("bide.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r})"

@@ -40,6 +40,8 @@ class Model(ABC):
     """A model behind one wire API."""
 
     provider: ClassVar[str]
+    runs_anywhere = False
+    """It holds none of the user's code or connections, so any thread's event loop may call it."""
 
     def __init__(self, id: str) -> None:
         self.id = id

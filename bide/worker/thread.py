@@ -7,7 +7,7 @@ import threading
 from datetime import timedelta
 from typing import Any
 
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from bide.activities.host import Host
 from bide.activities.registry import Activities
@@ -26,6 +26,8 @@ WORKFLOWS = (AgentRun, AgentNotice)
 _SLOTS = 10_000
 # A run holds a workflow task for as long as its inline calls take.
 _INLINE_RUNS = 500
+# A task that finds no poller waiting is written to the server's database first, which costs a tenth of its speed.
+_POLLERS = 40
 # How long a worker that is shutting down still waits for a store or a server that is away.
 _LAST_WAIT = 60.0
 
@@ -93,6 +95,7 @@ class WorkerThread:
             debug_mode=True,
             max_workflow_task_external_storage_concurrency=1,
             max_concurrent_workflow_tasks=_INLINE_RUNS,
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(_POLLERS),
             max_concurrent_activities=_SLOTS,
             max_concurrent_local_activities=_SLOTS,
             # After a worker's death, its runs move to another in this long.
