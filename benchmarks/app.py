@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.script import INSTRUCTIONS, Script, lookup
 from bide import Agent, Engine, ToolContext, tool
-from bide.client.engine import EMBEDDED_TIMING
+from bide.client.settings import EMBEDDED_TIMING
 
 
 @tool(approval=True)

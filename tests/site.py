@@ -26,7 +26,7 @@ from temporalio.client import Client
 from temporalio.worker import Replayer
 
 from bide import Engine
-from bide.client.engine import EMBEDDED_TIMING
+from bide.client.settings import EMBEDDED_TIMING
 from bide.worker.thread import WORKFLOWS
 from tests.releases import copy_database
 

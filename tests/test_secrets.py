@@ -24,7 +24,9 @@ async def test_keys_and_exception_text_stay_out_of_everything(site, endpoint, ca
     assert (error.__cause__, error.__context__) == (None, None)
     seen = [str(error), error.messages, await listed(run.events()), [each.body for each in endpoint.requests]]
     assert "canary" not in str(seen)
-    assert b"canary" not in await site.recorded()
+    recorded = await site.recorded()
+    assert b"canary" not in recorded
+    assert b'.py", line' not in recorded
     assert "canary-tool" in caplog.text
 
 

@@ -97,7 +97,7 @@ async def retry(engine: Engine, run_id: str, as_json: bool) -> None:
 
 
 async def prune(engine: Engine, dry_run: bool, spare: float, as_json: bool) -> None:
-    access = engine._connection.access
+    access = engine.connection.access
     pruned = await access(lambda store: pruning.prune(store, engine.client, dry_run=dry_run, spare=spare))
     done = (
         f"{'Would delete' if dry_run else 'Deleted'} {pruned.values} values ({decimal(pruned.bytes)}), "

@@ -4,22 +4,24 @@ import asyncio
 import shlex
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 from bide.agents.agent import Agent
 from bide.cli.loading import load, load_codec
 from bide.cli.terminal import field, log_to_stderr, say
-from bide.client.engine import EMBEDDED_TIMING, Engine
+from bide.client.engine import Engine
+from bide.client.settings import EMBEDDED_TIMING, Embedded
 from bide.core.errors import ConfigurationError
 from bide.worker.embedded import default_home
 
 
 async def worker(target: str, log_level: str, **settings: Any) -> None:
     async with await _engine(target, log_level, settings) as engine:
-        where = f"task queue {engine._task_queue!r} of namespace {engine.client.namespace!r}"
+        where = f"task queue {engine.settings.task_queue!r} of namespace {engine.client.namespace!r}"
         serving = await _begin(engine)
-        say(f"Serving {', '.join(sorted(engine._agents))} on {where} at {_address(engine)}.")
+        say(f"Serving {', '.join(sorted(engine.settings.agents))} on {where} at {_address(engine)}.")
         await serving
 
 
@@ -34,19 +36,19 @@ async def dev(
 ) -> None:
     engine = await _engine(target, log_level, settings)
     # An Engine written for production keeps its agents, deps and codec, but must not touch its server or store.
-    if engine._embedded is None:
-        engine._embedded, engine._store_url = {"home": None, "port": None, "ui_port": None}, None
-        engine._timing.update(EMBEDDED_TIMING)
-    engine._embedded.update(_chosen({"home": home, "port": port, "ui_port": ui_port}))
+    if engine.settings.embedded is None:
+        engine.settings = replace(engine.settings, store=None, **EMBEDDED_TIMING)
+    local = replace(engine.settings.embedded or Embedded(), **_chosen({"home": home, "port": port, "ui_port": ui_port}))
+    engine.settings = replace(engine.settings, embedded=local)
     async with engine, links(engine, inbox_port):
         serving = await _begin(engine)
-        folder = default_home(engine._embedded["home"])
+        folder = default_home(local.home)
         field("Server", _address(engine), 13)
         field("Data", str(folder), 13)
-        field("Agents", ", ".join(sorted(engine._agents)), 13)
-        command = ["bide", "run", next(iter(engine._agents)), "Hello"]
+        field("Agents", ", ".join(sorted(engine.settings.agents)), 13)
+        command = ["bide", "run", next(iter(engine.settings.agents)), "Hello"]
         command += ["--home", str(folder)] if folder != default_home(None) else []
-        command += ["--task-queue", engine._task_queue] if engine._task_queue != "bide" else []
+        command += ["--task-queue", engine.settings.task_queue] if engine.settings.task_queue != "bide" else []
         say(f"Ready. Ctrl-C stops it. In another terminal, try: {shlex.join(command)}")
         await serving
 
@@ -83,9 +85,9 @@ async def _engine(target: str, log_level: str, settings: dict[str, Any]) -> Engi
         raise ConfigurationError(
             f"{target} is an Engine with its own settings. Give it {name}= in place of --{name.replace('_', '-')}."
         )
-    if not found._agents:
+    if not found.settings.agents:
         raise ConfigurationError(f"{target} has no agents, so there is nothing to serve.")
-    found._codec = found._codec or codec
+    found.settings = replace(found.settings, codec=found.settings.codec or codec)
     return found
 
 

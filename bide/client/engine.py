@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -23,6 +24,7 @@ from bide.client.connection import PAYLOAD_LIMITS, Connection, connect, identify
 from bide.client.listing import Listing
 from bide.client.run import MessageInput, Run
 from bide.client.session import Session
+from bide.client.settings import EMBEDDED_TIMING, Embedded, Settings
 from bide.client.starting import start_run
 from bide.core.data import Duration, seconds
 from bide.core.errors import BideError, ConfigurationError
@@ -37,9 +39,6 @@ from bide.store.sql import Store
 from bide.worker.attributes import register
 
 T = TypeVar("T")
-
-EMBEDDED_TIMING: dict[str, Any] = {"heartbeat_timeout": 5, "stream_interval": 0.05, "start_timeout": 60}
-"""On one machine there is no network to allow for, and nobody bills a heartbeat."""
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -79,17 +78,20 @@ class Engine:
         if address and client:
             raise ConfigurationError("Pass address= or client=, not both.")
         self.ui_url: str | None = None
-        self._agents = family([agents] if isinstance(agents, Agent) else agents)
-        self._address, self._given_client, self._store_url = address, client, store
-        self._task_queue, self._deps, self._logger = task_queue, deps, logger or logging.getLogger("bide.tools")
-        self._codec = codec or (client.data_converter.payload_codec if client else None)
-        self._timing = {
-            "heartbeat_timeout": _positive(heartbeat_timeout, "heartbeat_timeout"),
-            "stream_interval": _positive(stream_interval, "stream_interval"),
-            "start_timeout": _positive(start_timeout, "start_timeout"),
-        }
-        self._drain = seconds(drain, "drain")
-        self._embedded: dict[str, Any] | None = None
+        self.settings = Settings(
+            agents=family([agents] if isinstance(agents, Agent) else agents),
+            address=address,
+            client=client,
+            store=store,
+            task_queue=task_queue,
+            deps=deps,
+            logger=logger or logging.getLogger("bide.tools"),
+            codec=codec or (client.data_converter.payload_codec if client else None),
+            heartbeat_timeout=_positive(heartbeat_timeout, "heartbeat_timeout"),
+            stream_interval=_positive(stream_interval, "stream_interval"),
+            start_timeout=_positive(start_timeout, "start_timeout"),
+            drain=seconds(drain, "drain"),
+        )
         self._open: Connection | None = None
         self._worker: Any = None
         self._exit = AsyncExitStack()
@@ -108,13 +110,13 @@ class Engine:
         if options.keys() & {"address", "client"}:
             raise ConfigurationError("Engine.local() brings its own server. To name one, use Engine(address=...).")
         engine = cls(agents, **{**EMBEDDED_TIMING, **options})
-        engine._embedded = {"home": home, "port": port, "ui_port": ui_port}
+        engine.settings = replace(engine.settings, embedded=Embedded(home, port, ui_port))
         return engine
 
     async def __aenter__(self) -> Self:
         if self._open:
             raise ConfigurationError("This engine is already open. Share it, or make another.")
-        for agent in self._agents.values():
+        for agent in self.settings.agents.values():
             for model in agent.models:
                 model.check()
         async with AsyncExitStack() as stack:
@@ -123,14 +125,14 @@ class Engine:
             if store:
                 stack.push_async_callback(store.close)
             await identify(client, store)
-            connection = Connection.through(client, store, self._codec, self._task_queue, patient=False)
+            connection = Connection.through(client, store, self.settings.codec, self.settings.task_queue, patient=False)
             try:
                 await ask(lambda: register(client))
             except ConfigurationError:
-                if self._agents:
+                if self.settings.agents:
                     raise
                 connection.has_attributes = False  # The first worker will list the runs that this client starts.
-            if self._agents:
+            if self.settings.agents:
                 await self._start_worker(stack, client, store)
                 connection.has_worker = True
             self._open, self._exit = connection, stack.pop_all()
@@ -145,16 +147,16 @@ class Engine:
     @property
     def client(self) -> Client:
         """The Temporal client, able to read large and encrypted payloads."""
-        return self._connection.client
+        return self.connection.client
 
     async def serve(self) -> None:
         """Work until SIGTERM or Ctrl-C, then let running calls finish. A second signal stops waiting for them."""
-        if not self._connection.has_worker:
+        if not self.connection.has_worker:
             raise ConfigurationError("This engine has no agents to serve. Pass agents=[...].")
-        loop, drains = asyncio.get_running_loop(), iter([self._drain])
+        loop, drains = asyncio.get_running_loop(), iter([self.settings.drain])
 
         def on_signal(*_: object) -> None:
-            self._connection.has_worker = False
+            self.connection.has_worker = False
             loop.call_soon_threadsafe(self._worker.drain, next(drains, 0))
 
         # Only the main thread gets signals. On another, this serves until it is cancelled.
@@ -182,7 +184,7 @@ class Engine:
                 "generation parameters go in params=."
             )
         run_id = options.pop("id", None)
-        known = agent if isinstance(agent, Agent) else self._agents.get(agent)
+        known = agent if isinstance(agent, Agent) else self.settings.agents.get(agent)
         fields = {name: value for name, value in options.items() if value is not None}
         for name in fields.keys() & {"context", "params"}:
             fields[name] = as_json(fields[name], name)
@@ -194,8 +196,8 @@ class Engine:
         else:
             for model in start.model or ():
                 resolve(model)
-        run_id = await start_run(self._connection, start, run_id)
-        return Run(self._connection, run_id, known.output_shape if known else None, just_started=True)
+        run_id = await start_run(self.connection, start, run_id)
+        return Run(self.connection, run_id, known.output_shape if known else None, just_started=True)
 
     @overload
     async def run(
@@ -228,7 +230,7 @@ class Engine:
 
     def get(self, id: str, output: Any = None) -> Run:
         """The run with this id. Its output is plain JSON, unless `output` gives its type."""
-        return Run(self._connection, str(id).strip(), None if output is None else Shape(output, "output="))
+        return Run(self.connection, str(id).strip(), None if output is None else Shape(output, "output="))
 
     def pending(
         self, agent: Agent[Any] | str | None = None, user_id: str | None = None, labels: Mapping[str, str] | None = None
@@ -247,10 +249,11 @@ class Engine:
         return self._listing(agent, user_id, labels).runs(status)
 
     def session(self, id: str) -> Session:
-        return Session(self._connection, id)
+        return Session(self.connection, id)
 
     @property
-    def _connection(self) -> Connection:
+    def connection(self) -> Connection:
+        """For bide's own command line and web app."""
         if self._open is None:
             raise BideError("This engine is not open. Use it inside `async with Engine(...) as engine:`.")
         return self._open
@@ -260,17 +263,18 @@ class Engine:
     ) -> Listing:
         if not all(isinstance(each, str) for each in (user_id or "", *(labels or ()), *(labels or {}).values())):
             raise ConfigurationError("user_id and labels are text. Convert them with str().")
-        return Listing(self._connection, agent.name if isinstance(agent, Agent) else agent, user_id, labels)
+        return Listing(self.connection, agent.name if isinstance(agent, Agent) else agent, user_id, labels)
 
     async def _reach_temporal(self, stack: AsyncExitStack) -> tuple[Client, str | None]:
-        if self._embedded is None:
-            return self._given_client or await connect(self._address), self._store_url
+        settings, local = self.settings, self.settings.embedded
+        if local is None:
+            return settings.client or await connect(settings.address), settings.store
         from bide.worker.embedded import default_home, embedded_server
 
-        home, port, ui_port = self._embedded.values()
-        server = await stack.enter_async_context(embedded_server(default_home(home), port=port, ui_port=ui_port))
+        starting = embedded_server(default_home(local.home), port=local.port, ui_port=local.ui_port)
+        server = await stack.enter_async_context(starting)
         self.ui_url = server.ui_url
-        return await Client.connect(server.address, payload_limits=PAYLOAD_LIMITS), self._store_url or server.store_url
+        return await Client.connect(server.address, payload_limits=PAYLOAD_LIMITS), settings.store or server.store_url
 
     async def _start_worker(self, stack: AsyncExitStack, client: Client, store: Store | None) -> None:
         from bide.activities.host import Host, Timing
@@ -282,17 +286,18 @@ class Engine:
                 '"postgresql://user:password@host/db", or "sqlite:///bide.db" if all processes are on one machine.'
             )
         await store.check()
-        side = Connection.through(client, store, self._codec, self._task_queue, patient=True)
-        loop, timing = asyncio.get_running_loop(), Timing(**self._timing)
-        host = Host(self._agents, side.client, side.access, side.pages, timing, self._deps, self._logger, loop)
+        settings, loop = self.settings, asyncio.get_running_loop()
+        side = Connection.through(client, store, settings.codec, settings.task_queue, patient=True)
+        timing = Timing(settings.heartbeat_timeout, settings.stream_interval, settings.start_timeout)
+        host = Host(settings.agents, side.client, side.access, side.pages, timing, settings.deps, settings.logger, loop)
         stack.push_async_callback(host.close)
-        self._worker = WorkerThread(host, self._task_queue)
+        self._worker = WorkerThread(host, self.settings.task_queue)
         await self._worker.start()
         stack.push_async_callback(self._stop_worker)
 
     async def _stop_worker(self) -> None:
-        self._connection.has_worker = False
-        self._worker.drain(self._drain)
+        self.connection.has_worker = False
+        self._worker.drain(self.settings.drain)
         try:
             await self._worker.ended()
         except asyncio.CancelledError:

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
 from temporalio.common import RawValue
-from temporalio.converter import DataConverter, PayloadConverter
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.converter import DataConverter, DefaultFailureConverter, PayloadConverter
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, FailureError
 
 from bide.core.data import Data, dump
 from bide.core.errors import BideError, revive
@@ -46,6 +47,15 @@ class JsonConverter(PayloadConverter):
         except Exception:
             # A start or a signal from anywhere may hold anything. Raising here would stall the run for ever.
             return RawValue(payload)
+
+
+class UntracedFailures(DefaultFailureConverter):
+    """Leaves out the stack trace of an error that bide raises on purpose. It would only record the worker's paths."""
+
+    def to_failure(self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure) -> None:
+        if isinstance(exception, FailureError):
+            exception = exception.with_traceback(None)
+        super().to_failure(exception, payload_converter, failure)
 
 
 def to_failure(error: BideError, *, retry_in: float | None = None, logged: bool = False) -> ApplicationError:

@@ -22,7 +22,7 @@ from temporalio.converter import (
 )
 
 from bide.core.errors import ConfigurationError, UnavailableError
-from bide.core.payloads import JsonConverter
+from bide.core.payloads import JsonConverter, UntracedFailures
 from bide.core.unreadable import Tolerant, in_another_store
 from bide.store.sql import Store
 
@@ -114,4 +114,8 @@ def with_store(converter: DataConverter, access: Access, codec: PayloadCodec | N
 
 
 def data_converter(access: Access, codec: PayloadCodec | None) -> DataConverter:
-    return with_store(DataConverter(payload_converter_class=JsonConverter), access, Tolerant(codec) if codec else None)
+    return with_store(
+        DataConverter(payload_converter_class=JsonConverter, failure_converter_class=UntracedFailures),
+        access,
+        Tolerant(codec) if codec else None,
+    )

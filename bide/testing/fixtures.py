@@ -15,7 +15,8 @@ from temporalio.client import Client
 
 from bide.agents.agent import Agent
 from bide.client.connection import PAYLOAD_LIMITS
-from bide.client.engine import EMBEDDED_TIMING, Engine
+from bide.client.engine import Engine
+from bide.client.settings import EMBEDDED_TIMING
 from bide.worker.embedded import Server, embedded_server
 
 

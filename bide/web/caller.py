@@ -48,7 +48,7 @@ class Caller:
         return run
 
     def listing(self, agent: str | None, user_id: str | None, labels: Mapping[str, str]) -> Listing:
-        return self.engine._listing(agent, *self.access.within(user_id, labels))
+        return Listing(self.engine.connection, agent, *self.access.within(user_id, labels))
 
     async def shown(self, interrupts: list[Interrupt]) -> list[OpenInterrupt]:
         return [OpenInterrupt(**vars(each), can_answer=await self.access.may_answer(each)) for each in interrupts]

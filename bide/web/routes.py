@@ -117,7 +117,7 @@ async def cancel(caller: Identified, run_id: str) -> None:
 async def read_messages(caller: Identified, run_id: str) -> list[Message]:
     """The conversation so far, earlier turns included."""
     run, _ = await caller.find(run_id)
-    return await messages_so_far(caller.engine._connection, run.id)
+    return await messages_so_far(caller.engine.connection, run.id)
 
 
 @router.get("/runs/{run_id:path}")

@@ -33,7 +33,7 @@ async def fill(home):
 
 def pack(folder, archive):
     def anonymous(member):
-        return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+        return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
     with tarfile.open(archive, "w:xz") as tar:
         tar.add(folder, arcname=".", filter=anonymous)
