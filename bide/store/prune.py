@@ -1,43 +1,41 @@
 """Delete the stored values that no run, schedule or session needs any more."""
 
 import asyncio
-import re
 import sqlite3
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import compress
 from operator import methodcaller
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import (
-    DescribeScheduleRequest,
-    DescribeWorkflowExecutionRequest,
-)
 from temporalio.client import Client
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from bide.core.data import Duration, seconds
 from bide.core.errors import UnavailableError
-from bide.core.protocol import SUBAGENT_MARK
-from bide.store.scope import RPC_TIMEOUT, scope_of
+from bide.core.payloads import dump_text
+from bide.store import holdings
+from bide.store.scope import scope_of
 from bide.store.sql import Store
 
-BATCH = 200
-AT_ONCE = 16
+_BATCH_VALUES = 200
+_BATCH_BYTES = 20_000_000
 
 # The working lists go in a scratch database on disk, so that memory does not grow with the store.
-SCRATCH = """
-    CREATE TABLE value (key TEXT PRIMARY KEY, parent TEXT, owner BLOB, size INTEGER) WITHOUT ROWID;
+# A value's `owner` is null if it stays in any case. `named` has keys that are referred to, and `held` has owners.
+_SCRATCH = """
+    CREATE TABLE value (key TEXT PRIMARY KEY, parent TEXT, owner TEXT, family TEXT, size INTEGER) WITHOUT ROWID;
     CREATE INDEX by_parent ON value (parent);
-    CREATE TABLE page (key TEXT PRIMARY KEY) WITHOUT ROWID;
-    CREATE TABLE held (owner BLOB PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE named (key TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE held (owner TEXT PRIMARY KEY) WITHOUT ROWID;
 """
-# `owner` is null for a value that stays whoever owns it. Children come first, since a page with one is never deleted.
-UNUSED = """
+_OWNERS = "SELECT owner FROM value WHERE owner NOT NULL UNION SELECT family FROM value WHERE owner NOT NULL"
+# Children come first, since a page with one is never deleted.
+_UNUSED = """
     WITH RECURSIVE needed (key) AS (
-        SELECT key FROM page
-        UNION SELECT key FROM value WHERE owner IS NULL OR owner IN held
+        SELECT key FROM named
+        UNION SELECT key FROM value WHERE owner IS NULL OR owner IN held OR family IN held
         UNION SELECT parent FROM needed JOIN value USING (key) WHERE parent IS NOT NULL
     ), tree (key, size, depth) AS (
         SELECT key, size, 0 FROM value WHERE parent IS NULL OR parent NOT IN (SELECT key FROM value)
@@ -58,24 +56,24 @@ class Pruned:
 
 
 async def prune(store: Store, client: Client, *, dry_run: bool = False, spare: Duration = timedelta(hours=1)) -> Pruned:
-    """Delete this namespace's values whose runs Temporal has forgotten, but for those written within `spare`.
+    """Delete this namespace's values whose run is forgotten and that no history, schedule or session refers to.
 
-    A value is written before the run that refers to it starts, so `spare` is what makes this safe beside workers.
+    A value is written before the run that refers to it starts, so those written within `spare` stay.
     """
     margin = seconds(spare, "spare") or 0
     before = await store.run(lambda sql: sql.now()) - margin
     with closing(sqlite3.connect("")) as scratch:
-        scratch.executescript(SCRATCH)
+        scratch.executescript(_SCRATCH)
         try:
             values, size = await _survey(store, scratch, await scope_of(client), before)
-            await _find_held(client, scratch)
+            await _ask_temporal(client, scratch)
         except RPCError as error:
             raise UnavailableError(
                 f"Temporal did not say which runs namespace {client.namespace!r} holds, so nothing was pruned: "
                 f"{error.message} Check the address, the namespace and this client's rights."
             ) from None
         deleted = freed = 0
-        for batch in _batches(scratch.execute(UNUSED)):
+        for batch in _batches(scratch.execute(_UNUSED)):
             gone = set(batch) if dry_run else await _delete(store, batch, before)
             deleted += len(gone)
             freed += sum(batch[key] for key in gone)
@@ -88,61 +86,38 @@ async def _survey(store: Store, scratch: sqlite3.Connection, scope: str, before:
     after = ""
     while pages := await store.run(methodcaller("session_pages", after)):
         after = pages[-1]
-        scratch.executemany("INSERT OR IGNORE INTO page VALUES (?)", [(key,) for key in pages])
+        _keep(scratch, keys=pages)
     count = size = 0
     after = ""
     while rows := await store.run(methodcaller("listing", after)):
         after = rows[-1].key
         for row in rows:
             ours = row.scope == scope
-            owner = _encode(row.run_id) if ours and row.run_id and row.written_at <= before else None
-            scratch.execute("INSERT INTO value VALUES (?, ?, ?, ?)", (row.key, row.parent, owner, row.size))
+            owner = dump_text(row.run_id) if ours and row.run_id and row.written_at <= before else None
+            fields = (row.key, row.parent, owner, owner and holdings.family_of(owner), row.size)
+            scratch.execute("INSERT INTO value VALUES (?, ?, ?, ?, ?)", fields)
             count += ours
             size += row.size * ours
     return count, size
 
 
-async def _find_held(client: Client, scratch: sqlite3.Connection) -> None:
-    hold = "INSERT OR IGNORE INTO held VALUES (?)"
-    owners = scratch.execute("SELECT DISTINCT owner FROM value WHERE owner IS NOT NULL")
-    while batch := owners.fetchmany(AT_ONCE):
-        held = await asyncio.gather(*(_is_held(client, owner.decode(errors="surrogatepass")) for (owner,) in batch))
-        scratch.executemany(hold, [row for row, yes in zip(batch, held, strict=True) if yes])
-    async for owner in _scheduled_owners(client):
-        scratch.execute(hold, (_encode(owner),))
+async def _ask_temporal(client: Client, scratch: sqlite3.Connection) -> None:
+    owners = scratch.execute(_OWNERS)
+    while batch := [owner for (owner,) in owners.fetchmany(holdings.AT_ONCE)]:
+        held = await asyncio.gather(*(holdings.holds(client, owner) for owner in batch))
+        _keep(scratch, owners=compress(batch, held))
+    async for runs, keys in holdings.schedules(client):
+        _keep(scratch, owners=runs, keys=keys)
+    # A value has one owner, and Temporal copies references to it into other histories: a parent's, a child's, the
+    # next scheduled run's. Nothing records which, so all are read, unless there is nothing to delete anyway.
+    if scratch.execute(f"SELECT EXISTS ({_UNUSED})").fetchone()[0]:
+        async for workflow_id, keys in holdings.histories(client):
+            _keep(scratch, owners=[workflow_id], keys=keys)
 
 
-async def _is_held(client: Client, run_id: str) -> bool:
-    """Whether Temporal holds this run, or one of which it is a subagent."""
-    for end in (
-        len(run_id),
-        *(found.start() for found in re.finditer(f"(?<=.)(?={SUBAGENT_MARK})", run_id, re.DOTALL)),
-    ):
-        execution = WorkflowExecution(workflow_id=_encode(run_id[:end]).decode(errors="replace"))
-        request = DescribeWorkflowExecutionRequest(namespace=client.namespace, execution=execution)
-        try:
-            await client.workflow_service.describe_workflow_execution(request, retry=True, timeout=RPC_TIMEOUT)
-            return True
-        except RPCError as error:
-            # The input of a start that was refused for its id is stored too, and no run can have that id.
-            if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
-                raise
-    return False
-
-
-async def _scheduled_owners(client: Client) -> AsyncIterator[str]:
-    """A schedule's input is stored under its action's Workflow ID, and each of its runs adds a time to that id."""
-    async for entry in await client.list_schedules(rpc_timeout=RPC_TIMEOUT):
-        # The bare request, since the SDK's would fetch and decode the input.
-        request = DescribeScheduleRequest(namespace=client.namespace, schedule_id=entry.id)
-        try:
-            found = await client.workflow_service.describe_schedule(request, retry=True, timeout=RPC_TIMEOUT)
-            yield found.schedule.action.start_workflow.workflow_id
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-    async for run in client.list_workflows("TemporalScheduledById IS NOT NULL", rpc_timeout=RPC_TIMEOUT):
-        yield re.sub(r"-\d{4}-\d\d-\d\dT[\d:.]+Z$", "", run.id)
+def _keep(scratch: sqlite3.Connection, *, owners: Iterable[str] = (), keys: Iterable[str] = ()) -> None:
+    scratch.executemany("INSERT OR IGNORE INTO held VALUES (?)", [(owner,) for owner in owners])
+    scratch.executemany("INSERT OR IGNORE INTO named VALUES (?)", [(key,) for key in keys])
 
 
 async def _delete(store: Store, sizes: dict[str, int], before: float) -> set[str]:
@@ -155,12 +130,8 @@ def _batches(unused: Iterable[tuple[str, int]]) -> Iterator[dict[str, int]]:
     batch: dict[str, int] = {}
     for key, size in unused:
         batch[key] = size
-        if len(batch) == BATCH or sum(batch.values()) > 20_000_000:
+        if len(batch) == _BATCH_VALUES or sum(batch.values()) > _BATCH_BYTES:
             yield batch
             batch = {}
     if batch:
         yield batch
-
-
-def _encode(run_id: str) -> bytes:
-    return run_id.encode(errors="surrogatepass")

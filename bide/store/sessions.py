@@ -75,6 +75,8 @@ class Lease:
                     f"Session {self._session!r} is in use by run {busy[0][0]!r}, so it was not deleted. "
                     "Let that run finish, or cancel it and wait for it to end."
                 )
+            for run_id, _ in row.queue if row.page else ():
+                await self._anchor(run_id, row.page)
             if await self._delete(row.version):
                 return
 
@@ -116,6 +118,10 @@ class Lease:
             await ask(self._client.get_workflow_handle(run_id).cancel, run_id)
         except RunNotFoundError:
             return
+
+    async def _anchor(self, run_id: str, page: str | None) -> None:
+        """A run that was terminated before it saved anything has no page that keeps the earlier ones from a prune."""
+        await self._access(lambda store: store.put([b""], run_id=run_id, parent=page))
 
     async def _swap(self, row: SessionRow) -> bool:
         return await self._access(lambda store: store.swap_session(self._session, row))

@@ -22,10 +22,11 @@ T = TypeVar("T")
 PATIENCE = 8.0
 """Seconds that a call may take, and one more for each megabyte that it moves."""
 
-_IDENTITY = "bide:store"
+KEY_LENGTH = 40
 
-BATCH = 100
-SMALL = 128 * 1024
+_IDENTITY = "bide:store"
+_KEYS_PER_READ = 100
+_SMALL_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,8 @@ class Store:
     async def get(self, keys: Sequence[str]) -> list[bytes]:
         wanted = list(dict.fromkeys(keys))
         found: dict[str, bytes] = {}
-        for start in range(0, len(wanted), BATCH):
-            found |= await self._fetch(wanted[start : start + BATCH], SMALL)
+        for start in range(0, len(wanted), _KEYS_PER_READ):
+            found |= await self._fetch(wanted[start : start + _KEYS_PER_READ], _SMALL_BYTES)
         return [found[key] for key in keys]
 
     async def ancestry(self, key: str) -> list[str]:
@@ -191,4 +192,4 @@ class Store:
 def _key(prefix: bytes, data: bytes) -> str:
     digest = hashlib.sha256(prefix)
     digest.update(data)
-    return digest.hexdigest()[:40]
+    return digest.hexdigest()[:KEY_LENGTH]
