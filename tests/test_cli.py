@@ -160,11 +160,12 @@ async def test_run_says_how_to_answer_and_show_tells_who_decided_what(site, bide
     follower = bide("show", "order 7", "--follow")
     await follower.shows("Refund order 7?")
     assert (await bide("send", "order 7", "Be quick")).code == 0
-    assert (await bide(*resume, "--arguments", '{"amount": 100}', "--by", "finance")).code == 0
+    approved = await bide(*resume, "--arguments", '{"amount": 100}', "--by", "finance")
+    assert approved.code == 0 and "bide show --follow 'order 7'" in approved.err
     late, shown = await asyncio.gather(bide("reject", *resume[1:]), follower)
 
     assert late.code == 4
-    assert "already approved by 'finance'" in late.err and "`bide pending`" in late.err
+    assert "already approved by 'finance'" in late.err
     assert shown.code == 0
     story = [
         "user id    ann",
@@ -267,7 +268,7 @@ async def test_value_never_approves_a_yes_or_no_and_cancel_needs_no_worker(site,
     for done in await asyncio.gather(
         *(bide("resume", asked.run_id, asked.id, "--value", v) for v in ("false", "null"))
     ):
-        assert done.code == 2 and "use `bide reject`" in done.err
+        assert done.code == 2 and "takes no value" in done.err
 
     assert (await bide("cancel", asked.run_id, "--json")).json == [{"run_id": asked.run_id, "status": "cancelled"}]
 
@@ -289,12 +290,16 @@ async def test_failed_run_exits_with_1_and_is_retried(site, bide):
     assert too_late.code == 4 and "already ended" in too_late.err
 
 
-async def test_person_waiting_on_a_run_is_told_that_no_worker_has_it(site, bide):
-    command = bide("run", "a", "Hi")
-    await command.shows("No worker on task queue 'bide'")
-    await site.start(Agent("a", model=ScriptedModel("Hello.")))
+async def test_person_waiting_on_a_run_is_told_why_it_does_not_move(site, bide):
+    await site.start(Agent("busy", model=ScriptedModel(lambda _: ProviderError("Overloaded.", retryable=True))))
+    unserved = bide("run", "a", "Hi", "--task-queue", "desk")
+    misspelt, retried = bide("run", "Busy", "Hi"), bide("run", "busy", "Hi")
+    await misspelt.shows("No worker has the agent 'Busy'. The last one asked has busy.")
+    await retried.shows("Overloaded.")
+    await unserved.shows("No worker on task queue 'desk'")
+    await site.start(Agent("a", model=ScriptedModel("Hello.")), task_queue="desk")
 
-    assert ((await command).code, command.out) == (0, "Hello.\n")
+    assert ((await unserved).code, unserved.out) == (0, "Hello.\n")
 
 
 async def test_mistakes_get_a_message_and_their_exit_code(site, bide):
@@ -337,10 +342,15 @@ async def test_prune_counts_and_then_deletes_what_a_forgotten_run_left(site, bid
     assert (await bide("prune", "--spare", "0")).out.startswith("Deleted 0 values")
 
 
-def test_help_loads_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "bide", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+async def test_commands_load_only_what_they_need(site, bide):
+    await park(await site.start(support()))
+    env = {**site.env, "PYTHONPROFILEIMPORTTIME": "1"}
+    helped, listing = await asyncio.gather(bide("--help", env=env), bide("pending", env=env))
 
-    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
-    assert "click" in loaded and "Exit codes" in done.stdout
-    assert loaded.isdisjoint({"temporalio", "pydantic", "rich", "sqlalchemy", "openai", "anthropic", "fastapi"})
+    for_help, for_listing = (
+        {line.rpartition("|")[2].strip() for line in each.err.splitlines()} for each in (helped, listing)
+    )
+    assert "click" in for_help and "Exit codes" in helped.out
+    assert for_help.isdisjoint({"temporalio", "pydantic", "rich"})
+    assert "temporalio" in for_listing and "Refund order 7?" in listing.out
+    assert for_listing.isdisjoint({"openai", "anthropic", "fastapi", "filelock", "rich.console", "temporalio.worker"})

@@ -107,19 +107,27 @@ async def test_what_cannot_be_served_is_named_with_its_remedy(site, bide):
     (site.folder / "shop/__init__.py").touch()
     (site.folder / "shop/db.py").write_text("import absent_driver\n")
     (site.folder / "shop/agents.py").write_text("from . import db\n")
+    (site.folder / "script.py").write_text(
+        "import asyncio, bide\n"
+        "wipe = bide.tool(lambda: open('wiped', 'w'), name='wipe')\n"
+        "def start(): asyncio.run(asyncio.sleep(0))\n"
+    )
     with socket.create_server(("127.0.0.1", 0)) as taken:
         broken = bide("worker", "shop/agents.py:support")
         cases = [
             (broken, "line 1, in <module>\n      import absent_driver\n  ModuleNotFoundError"),
-            (bide("worker", "ap:clerk"), "There is no module 'ap'"),
+            (bide("worker", "App.clerk"), "Did you mean app:ATTR?"),
+            (bide("worker", "script:wipe"), "script:wipe is of type Tool"),
+            (bide("worker", "script:start"), "Put asyncio.run(...) under"),
             (bide("worker", "app.py"), "Write app.py:clerk."),
             (bide("worker", "app:number"), "app:number is of type int"),
             (bide("worker", "app:production", "--task-queue", "q"), "Give it task_queue="),
-            (bide("worker", "app:clerk", env=bare_env()), "Pass --address, or set TEMPORAL_ADDRESS"),
-            (bide("worker", "app:clerk", env={**site.env, "BIDE_STORE": ""}), "Pass --store or set BIDE_STORE"),
+            (bide("worker", "app:clerk", env=bare_env()), "TEMPORAL_ADDRESS"),
+            (bide("worker", "app:clerk", env={**site.env, "BIDE_STORE": ""}), "set BIDE_STORE"),
             (bide("dev", "app:clerk", "--port", str(taken.getsockname()[1])), "is in use"),
         ]
         for command, message in cases:
             assert (await command).code == 2
             assert message in command.err
     assert re.findall(r'File ".*/(.*)"', broken.err) == ["agents.py", "db.py"]
+    assert not (site.folder / "wiped").exists()

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-from rich.filesize import decimal
 
-from bide.cli import reading, story
+from bide.cli import delays, reading, story
 from bide.cli.exits import WAITING
 from bide.cli.inputs import answer_value
 from bide.cli.terminal import block, json_line, literal, remark, say
@@ -15,7 +14,6 @@ from bide.client.engine import Engine
 from bide.client.run import MessageInput
 from bide.core.errors import InvalidAnswerError, RunConflictError
 from bide.core.messages import File, Image
-from bide.store import prune as pruning
 
 
 async def run(
@@ -35,7 +33,7 @@ async def run(
     if follow:
         return await reading.show(engine, started.id, follow=True, as_json=as_json)
     remark(f"Started run {started.id}")
-    with reading.minding_workers(engine, started):
+    with delays.explained(engine.client, started.id):
         result = await started.wait()
     if as_json:
         json_line(result)
@@ -66,6 +64,7 @@ async def resume(
     await run.resume(interrupt_id, meant, arguments=arguments, by=by)
     done = "Approved." if schema is None else f"Answered {literal(meant)}."
     _report(as_json, done, run_id=run.id, interrupt_id=interrupt_id, outcome="approved", by=by, value=meant)
+    _point_to_the_rest(run.id, as_json)
 
 
 async def reject(
@@ -74,6 +73,7 @@ async def reject(
     run, interrupt_id = engine.get(run_id), interrupt_id.strip()
     await run.reject(interrupt_id, reason, by=by)
     _report(as_json, "Rejected.", run_id=run.id, interrupt_id=interrupt_id, outcome="rejected", by=by, reason=reason)
+    _point_to_the_rest(run.id, as_json)
 
 
 async def send(engine: Engine, run_id: str, message: str, attach: Sequence[str], as_json: bool) -> None:
@@ -93,12 +93,18 @@ async def cancel(engine: Engine, run_id: str, as_json: bool) -> None:
 async def retry(engine: Engine, run_id: str, as_json: bool) -> None:
     run = engine.get(run_id)
     await run.retry()
-    _report(as_json, "Retrying from where it failed. Watch it with `bide show --follow`.", run_id=run.id)
+    _report(as_json, "Retrying from where it failed.", run_id=run.id)
+    _point_to_the_rest(run.id, as_json)
 
 
 async def prune(engine: Engine, dry_run: bool, spare: float, as_json: bool) -> None:
-    access = engine.connection.access
-    pruned = await access(lambda store: pruning.prune(store, engine.client, dry_run=dry_run, spare=spare))
+    from rich.filesize import decimal
+
+    from bide.store import prune as pruning
+
+    pruned = await engine.connection.access(
+        lambda store: pruning.prune(store, engine.client, dry_run=dry_run, spare=spare)
+    )
     done = (
         f"{'Would delete' if dry_run else 'Deleted'} {pruned.values} values ({decimal(pruned.bytes)}), "
         f"leaving {pruned.kept_values} ({decimal(pruned.kept_bytes)})."
@@ -110,6 +116,11 @@ def _with_files(message: str, paths: Sequence[str]) -> MessageInput:
     kinds = [Image if (mimetypes.guess_type(path)[0] or "").startswith("image/") else File for path in paths]
     files: list[Any] = [kind.from_path(path) for kind, path in zip(kinds, paths, strict=True)]
     return [message, *files] if message and files else files or message
+
+
+def _point_to_the_rest(run_id: str, as_json: bool) -> None:
+    if not as_json:
+        remark(f"To see the run go on: {story.command('show --follow', run_id)}")
 
 
 def _report(as_json: bool, sentence: str, **fields: Any) -> None:

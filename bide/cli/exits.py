@@ -1,6 +1,7 @@
 """Run a command to its exit code, with a message and no traceback for whatever a user can put right."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -24,28 +25,16 @@ _CODES: dict[type[errors.BideError], int] = {
     errors.InterruptNotPendingError: REFUSED,
     errors.UnavailableError: UNREACHABLE,
 }
-# The library's messages name the remedy in Python.
-_IN_A_SHELL = {
-    "Call engine.pending()": "Run `bide pending`",
-    "engine.runs() or ": "",
-    "call resume() without a value to approve, or reject()": "leave out --value to approve, or use `bide reject`",
-    "address= or client=,": "--address,",
-    "use Engine.local()": "use `bide dev`",
-    "store= or ": "--store or ",
-    "home= or ": "--home or ",
-    "codec=": "--codec",
-}
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def finish(command: Coroutine[Any, Any, int | None]) -> NoReturn:
+    gc.freeze()  # What has been imported stays to the end, and need not be searched again, not even on exit.
+    gc.enable()
     try:
         code = asyncio.run(_until_stopped(command))
     except errors.BideError as error:
-        message = str(error)
-        for python, shell in _IN_A_SHELL.items():
-            message = message.replace(python, shell)
-        remark(f"Error: {message}")
+        remark(f"Error: {error}")
         # An error that names its run is how that run ended, and no fault of this command.
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind) and not error.run_id), FAILED)
     except BrokenPipeError:

@@ -1,5 +1,7 @@
 """Find the user's object that MODULE:ATTR names."""
 
+import asyncio
+import difflib
 import importlib
 import inspect
 import sys
@@ -13,6 +15,7 @@ from typing import Any
 from temporalio.converter import PayloadCodec
 
 from bide.agents.agent import Agent
+from bide.agents.tools import Tool
 from bide.client.engine import Engine
 from bide.core.errors import BideError, ConfigurationError
 
@@ -31,10 +34,12 @@ async def load(target: str) -> Any:
     for part in name.split("."):
         if not hasattr(found, part):
             choices = [f"{source}:{key}" for key, each in vars(module).items() if isinstance(each, Agent | Engine)]
-            problem = f"{source} has no attribute {name!r}" if name else f"{source!r} names no attribute"
+            # With its file, since the name may have found another module than the user's, such as Python's `email`.
+            where = f"{source} ({getattr(module, '__file__', None) or 'no file'})"
+            problem = f"{where} has no attribute {name!r}" if name else f"{source!r} names no attribute"
             raise ConfigurationError(f"{problem}. Write {' or '.join(choices) or 'MODULE:ATTR'}.")
         found = getattr(found, part)
-    if callable(found):
+    if _is_factory(found):
         with _users_code(f"Calling {target}"):
             found = found()
             found = await found if inspect.isawaitable(found) else found
@@ -47,6 +52,15 @@ async def load_codec(target: str | None) -> PayloadCodec | None:
     if not isinstance(codec := await load(target), PayloadCodec):
         raise ConfigurationError(f"--codec takes a PayloadCodec, and {target} is of type {type(codec).__name__}.")
     return codec
+
+
+def _is_factory(found: Any) -> bool:
+    """A tool is callable too, and naming one by mistake must not run it."""
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(found, Tool)
 
 
 def _import(source: str) -> ModuleType:
@@ -69,9 +83,11 @@ def _import(source: str) -> ModuleType:
     if path and not (module and path.samefile(getattr(module, "__file__", None) or folder)):
         raise ConfigurationError(f"{path} cannot be imported as {name!r}: that name is taken or has a dot. Rename it.")
     if module is None:
+        near = difflib.get_close_matches(name.partition(".")[0].lower(), [each.stem for each in folder.glob("*.py")], 1)
+        remedy = "Run this in your project's folder, or give the path of a .py file."
         raise ConfigurationError(
             f"There is no module {name!r} in {folder} or among the installed packages. "
-            "Run this in your project's folder, or give the path of a .py file."
+            + (f"Did you mean {near[0]}:ATTR?" if near else remedy)
         )
     return module
 
@@ -90,4 +106,6 @@ def _users_code(what: str) -> Iterator[None]:
             and frame.filename not in (importlib.__file__, inspect.getfile(contextmanager))
         ]
         lines = "".join(report.format(chain=not isinstance(error, BideError)))
+        if any(frame.filename == asyncio.runners.__file__ for frame in report.stack):
+            lines += 'bide has an event loop running. Put asyncio.run(...) under `if __name__ == "__main__":`.'
         raise ConfigurationError(f"{what} failed:\n{lines.rstrip()}") from None

@@ -1,20 +1,14 @@
 """`bide runs`, `pending` and `show`: look at runs, with no worker needed."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import click
-from temporalio.api.enums.v1 import PendingWorkflowTaskState
 
-from bide.cli import story
+from bide.cli import delays, story
 from bide.cli.exits import FAILED
 from bide.cli.terminal import distance, field, json_line, remark, table, visible
 from bide.client.engine import Engine
-from bide.client.run import Run
-from bide.core.errors import BideError
 from bide.core.interrupts import Interrupt
 from bide.core.messages import text_of
 from bide.core.results import RunInfo
@@ -23,7 +17,6 @@ from bide.store.history import History
 T = TypeVar("T")
 
 _TABLE_ROWS = 50
-_PATIENCE = timedelta(seconds=3)
 
 
 async def runs(engine: Engine, limit: int | None, as_json: bool, **filters: Any) -> None:
@@ -56,7 +49,7 @@ async def show(engine: Engine, run_id: str, follow: bool, as_json: bool) -> int:
     if not as_json:
         await _introduce(History(engine.client, run.id))
     narrator, status = story.Narrator(), None
-    with minding_workers(engine, run):
+    with delays.explained(engine.client, run.id):
         try:
             async for event in run.events(follow=follow):
                 (json_line if as_json else narrator.tell)(event)
@@ -70,31 +63,6 @@ async def show(engine: Engine, run_id: str, follow: bool, as_json: bool) -> int:
         for interrupt in state.interrupts:
             story.question(interrupt)
     return FAILED if follow and status != "completed" else 0
-
-
-@contextmanager
-def minding_workers(engine: Engine, run: Run) -> Iterator[None]:
-    """While a person waits for a run, tell them once if no worker takes it up."""
-
-    async def watch() -> None:
-        while True:
-            await asyncio.sleep(_PATIENCE.total_seconds())
-            with suppress(BideError):
-                described = await History(engine.client, run.id).describe()
-                task, queue = described.pending_workflow_task, described.execution_config.task_queue.name
-                is_untaken = task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
-                if is_untaken and datetime.now(UTC) - task.scheduled_time.ToDatetime(UTC) > _PATIENCE / 2:
-                    remark(
-                        f"No worker on task queue {queue!r} has taken the run. Start one with `bide dev` or "
-                        "`bide worker`. Ctrl-C stops the waiting, not the run."
-                    )
-                    return
-
-    watching = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watching.cancel()
 
 
 async def _introduce(history: History) -> None:

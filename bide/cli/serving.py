@@ -77,7 +77,7 @@ async def _engine(target: str, log_level: str, settings: dict[str, Any]) -> Engi
         if not (isinstance(agents, list | tuple | set) and all(isinstance(each, Agent) for each in agents)):
             raise ConfigurationError(
                 f"{target} is of type {type(found).__name__}. "
-                "Name an Agent, a list of them, an Engine, or a function that returns one of those."
+                "Name an Agent, a list of them, an Engine, or a function of no arguments that returns one of those."
             )
         found = Engine(agents, **settings)
     elif settings:

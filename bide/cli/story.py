@@ -24,6 +24,12 @@ def labels(pairs: Mapping[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in pairs.items())
 
 
+def command(words: str, run_id: str, *more: str) -> str:
+    """A line to paste into a shell. After `--`, an id that begins with a dash is not taken for an option."""
+    ids = shlex.join([run_id, *more])
+    return visible(f"bide {words} -- {ids}" if run_id.startswith("-") else f"bide {words} {ids}")
+
+
 def question(interrupt: Interrupt) -> None:
     """All that it takes to answer."""
     click.echo()
@@ -35,9 +41,9 @@ def question(interrupt: Interrupt) -> None:
         field("schema", literal(interrupt.answer_schema))
     if interrupt.expires_at:
         field("expires", moment(interrupt.expires_at))
-    ids = shlex.join(["--"] * interrupt.run_id.startswith("-") + [interrupt.run_id, interrupt.id])
-    field("answer", visible(f"bide resume {'' if interrupt.answer_schema is None else '--value VALUE '}{ids}"))
-    field("or", visible(f"bide reject {ids}"))
+    resume = "resume" if interrupt.answer_schema is None else "resume --value VALUE"
+    field("answer", command(resume, interrupt.run_id, interrupt.id))
+    field("or", command("reject", interrupt.run_id, interrupt.id))
 
 
 def decision(answer: AnswerEvent) -> str:

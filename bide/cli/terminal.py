@@ -14,6 +14,7 @@ import click
 _HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 _JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they move nothing.
 _NARROWEST_COLUMN = 14
+_GAP = 2
 
 
 def visible(text: str, keep: str = "") -> str:
@@ -66,33 +67,46 @@ def distance(at: datetime) -> str:
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], *, whole: int) -> None:
     """The first `whole` columns are never cut or wrapped. Where that leaves no room, each row becomes a list."""
-    from rich.cells import cell_len
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+    from rich.cells import cell_len, set_cell_size
 
     filled = [index for index in range(len(headers)) if any(row[index] for row in rows)]
     titles, *cells = ([visible(row[index]) for index in filled] for row in (headers, *rows))
     widths = [max(map(cell_len, column)) for column in zip(titles, *cells, strict=True)]
+    room = shutil.get_terminal_size().columns - _GAP * (len(titles) - 1)
+    if not sys.stdout.isatty() or sum(widths) <= room:
+        for row in (titles, *cells):
+            click.echo((" " * _GAP).join(map(set_cell_size, row, widths)).rstrip())
+        return
     least = [
         width if index < whole else min(width, _NARROWEST_COLUMN) for index, width in zip(filled, widths, strict=True)
     ]
-    gaps = 2 * (len(titles) - 1)
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sum(widths) + gaps
-    if sum(least) + gaps > room:
-        for row in cells:
-            for title, cell in zip(titles, row, strict=True):
-                if cell:
-                    field(title, cell)
-            click.echo()
+    if sum(least) > room:
+        _as_lists(titles, cells)
         return
-    while sum(widths) + gaps > room:
+    while sum(widths) > room:
         widths[max((i for i, width in enumerate(widths) if width > least[i]), key=widths.__getitem__)] -= 1
+    _wrapped(titles, cells, widths)
+
+
+def _as_lists(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in rows:
+        for title, cell in zip(titles, row, strict=True):
+            if cell:
+                field(title, cell)
+        click.echo()
+
+
+def _wrapped(titles: Sequence[str], rows: Sequence[Sequence[str]], widths: Sequence[int]) -> None:
+    """Only for a table that does not fit, since rich is slow to import and to draw."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (Column(title, width=width, overflow="fold") for title, width in zip(titles, widths, strict=True))
-    grid = Table(*columns, box=None, pad_edge=False)
-    for row in cells:
+    grid = Table(*columns, box=None, pad_edge=False, header_style=None)
+    for row in rows:
         grid.add_row(*map(Text, row))
-    console = Console(width=room, height=25)
+    console = Console(width=sum(widths) + _GAP * (len(widths) - 1), height=25)
     with console.capture() as drawn:
         console.print(grid)
     click.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
