@@ -1,14 +1,8 @@
 """What has been said in a run so far. Unlike its events, this has the user's side and the session's earlier turns."""
 
-from contextlib import suppress
-
-from pydantic import ValidationError
-from temporalio.api.history.v1 import HistoryEvent
-
 from bide.client.connection import Connection
 from bide.core.messages import Message, Reply, UserMessage
 from bide.core.opening import past_entries
-from bide.core.protocol import Sent
 from bide.core.transcript import conversation
 from bide.store.history import History, Record
 
@@ -27,7 +21,7 @@ async def messages_so_far(connection: Connection, run_id: str) -> list[Message]:
     async for event in history.events(record.execution):
         activity, report = record.activity(event), await record.report(event)
         note, _ = await record.apply(event)
-        unheard += await _sent(history, event)
+        unheard += [UserMessage(content=record.message)] if record.message else []
         # An inline model call leaves no event when it begins.
         replied_inline = activity and activity.is_local and report and Reply in map(type, report.entries)
         if replied_inline or event.activity_task_scheduled_event_attributes.activity_type.name == "call_model":
@@ -39,11 +33,3 @@ async def messages_so_far(connection: Connection, run_id: str) -> list[Message]:
         elif source := report or note:
             entries += source.entries or ()
     return conversation([*await connection.pages.entries(page), *entries])
-
-
-async def _sent(history: History, event: HistoryEvent) -> list[UserMessage]:
-    signal = event.workflow_execution_signaled_event_attributes
-    if signal.signal_name == "send" and len(signal.input.payloads) == 1:
-        with suppress(ValidationError):
-            return [UserMessage(content=Sent.model_validate(await history.decode(signal.input.payloads[0])).message)]
-    return []
