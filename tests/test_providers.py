@@ -1,9 +1,13 @@
 """Naming a model, its key and client, and one bare completion."""
 
 import asyncio
+import base64
+import json
 import socket
+import struct
 import subprocess
 import sys
+import zlib
 
 import anthropic
 import openai
@@ -12,7 +16,7 @@ import pytest
 from bide.core.errors import ConfigurationError, ProviderError
 from bide.core.messages import UserMessage
 from bide.providers import AnthropicMessages, OpenAIChat, OpenAIResponses, resolve
-from tests.endpoint import APIS, KEY, Endpoint, Says, sse, wire
+from tests.endpoint import APIS, KEY, Endpoint, Raw, Says, sse, wire
 
 HELLO = [{"role": "user", "content": "Hello"}]
 every_api = pytest.mark.parametrize("api", APIS)
@@ -145,6 +149,70 @@ async def test_callers_own_client_is_left_open_and_unchanged(server):
     assert server.requests[0].url.endswith("?team=a")
 
 
+async def rotating_key():
+    return "rotated"
+
+
+OWN = {"max_retries": 0, "default_headers": {"x-team": "a"}, "default_query": {"team": "a"}}
+AZURE = {"api_key": "k", "api_version": "2026-01-01", **OWN}
+CLIENTS = {
+    "path": lambda url: openai.AsyncOpenAI(base_url=f"{url}/a%2Fb/v1/", api_key=rotating_key, project="p", **OWN),
+    "login": lambda url: openai.AsyncOpenAI(base_url=url.replace("//", "//me:p%40ss@"), api_key="k", **OWN),
+    "azure": lambda url: openai.AsyncAzureOpenAI(azure_endpoint=url, **AZURE),
+    "deployment": lambda url: openai.AsyncAzureOpenAI(azure_endpoint=url, azure_deployment="d", **AZURE),
+    "anthropic": lambda url: anthropic.AsyncAnthropic(base_url=f"{url}/gateway", auth_token="t", **OWN),
+    "vertex": lambda url: anthropic.AsyncAnthropicVertex(
+        base_url=url, region="r", project_id="p", access_token="t", **OWN
+    ),
+    "mantle": lambda url: anthropic.AsyncAnthropicBedrockMantle(base_url=url, aws_region="r", api_key="k", **OWN),
+}
+
+
+@pytest.mark.parametrize("kind", CLIENTS)
+async def test_callers_own_client_sends_the_url_and_headers_that_it_would_send_by_itself(server, kind):
+    async with CLIENTS[kind](server.url) as client:
+        if isinstance(client, openai.AsyncOpenAI):
+            routes = [
+                (OpenAIChat, client.chat.completions, {"messages": HELLO}),
+                (OpenAIResponses, client.responses, {"input": HELLO}),
+            ]
+        else:
+            routes = [(AnthropicMessages, client.messages, {"messages": HELLO, "max_tokens": 9})]
+        for adapter, resource, fields in routes:
+            assert (await adapter("mine", client).generate(HELLO, stream=True)).content == "Fine"
+            await (await resource.create(model="mine", stream=True, **fields)).close()
+            ours, theirs = ({**each.headers, "Content-Length": 0, "url": each.url} for each in server.requests[-2:])
+            assert ours == theirs
+
+
+def bedrock_frame(event):
+    headers = b"\x0d:message-type\x07\x00\x05event\x0b:event-type\x07\x00\x05chunk"
+    payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    frame = lengths + struct.pack(">I", zlib.crc32(lengths)) + headers + payload
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+async def test_bedrocks_binary_stream_is_read(server):
+    head, tail, _ = wire("anthropic", Says(["Fi", "ne"]))
+    frames = tuple(map(bedrock_frame, head + tail))
+    server.script(Raw(200, frames, {"content-type": "application/vnd.amazon.eventstream"}), Raw(429, "Slow down"))
+    async with anthropic.AsyncAnthropicBedrock(base_url=server.url, aws_region="r", api_key="k") as client:
+        model = AnthropicMessages("mine", client)
+        assert (await model.generate(HELLO, stream=True)).content == "Fine"
+        with pytest.raises(ProviderError, match="429: Slow down"):
+            await model.generate(HELLO, stream=True)
+        assert not client.middleware
+    assert [each.url for each in server.requests] == ["/model/mine/invoke-with-response-stream"] * 2
+
+
+async def test_admin_key_is_never_sent_with_a_model_call(server, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    with pytest.raises(ProviderError, match="key and headers"):
+        await server.model(api_key=None, admin_api_key="admin").generate(HELLO)
+    assert server.requests == []
+
+
 @every_api
 async def test_generate_takes_plain_dicts_with_results_in_any_order(server, api):
     calls = [
@@ -180,6 +248,7 @@ async def test_generate_sends_a_message_as_it_is_now(server):
         (HELLO, {"metadata": {"when": object()}}, "params"),
         ("Hello", None, "must be a list"),
         ([{"role": "system", "content": "Be brief."}], None, "nothing to answer"),
+        ([{"role": "assistant", "content": ""}], None, "no message to answer"),
         ([*HELLO, {"role": "robot", "content": "Hi"}], None, r"messages\[1\].*role"),
         ([{"role": "user", "content": 5}], None, r"messages\[0\].*content"),
         ([*HELLO, {"role": "tool", "tool_call_id": "a", "content": "1"}], None, "answers no call"),

@@ -1,15 +1,21 @@
 """Failed model calls: which are worth another attempt, and what the error may say."""
 
 import asyncio
+import importlib
 import socket
 import time
 import traceback
 from email.utils import formatdate
+from typing import get_args
 from urllib.parse import quote
 
+import httpx
+import openai
 import pytest
+from openai.types.responses import ResponseError
 
 from bide.core.errors import ProviderError
+from bide.providers import OpenAIChat
 from tests.endpoint import APIS, KEY, Call, Endpoint, Raw, Says, sse, wire
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -52,6 +58,7 @@ def error(**fields):
         (Raw(404, [None]), "final"),
         (Raw(400, error(code="context_length_exceeded", message="Anything")), "context"),
         (Raw(400, {"code": 400, "type": "BadRequestError", "message": "The maximum context length is 9"}), "context"),
+        (Raw(429, error(code="rate_limit_exceeded", message="The input or output tokens must be reduced")), "context"),
         (Raw(413, "<html>too large</html>"), "context"),
     ],
 )
@@ -60,6 +67,56 @@ async def test_http_error_is_judged_by_its_code_and_sent_once(server, api, reply
     failure = await failure_of(server.model(api, max_retries=5))
     assert (failure.retryable, failure.context_full) == (verdict == "retry", verdict == "context")
     assert (failure.status, len(server.requests)) == (reply.status, 1)
+
+
+async def test_each_servers_way_of_saying_that_the_context_is_full_is_understood(server):
+    model = server.model()
+    for words in [
+        "input length and `max_tokens` exceed context limit: 199000 + 32000 > 200000",
+        "Too much media: 0 document pages + 101 images > 100",
+        "Prompt too long",
+        "The input (9 tokens) is longer than the model's context length (8 tokens).",
+        "The decoder prompt (length 9) is longer than the maximum model length of 8.",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "Input length 9 exceeds the maximum allowed input length of 8 tokens.",
+        "Your request exceeded model token limit: 8",
+        "Range of input length should be [1, 8]",
+        "invalid params, context window exceeds limit",
+    ]:
+        server.script(Raw(400, error(type="invalid_request_error", message=words)))
+        assert (await failure_of(model)).context_full, words
+
+
+@pytest.mark.parametrize(
+    "words", ["Your credit balance is too low", "You have reached your specified workspace API usage limits"]
+)
+async def test_empty_account_is_not_blamed_on_the_request(server, words):
+    server.script(Raw(400, error(type="invalid_request_error", message=words)))
+    assert "credit and spending limits" in str(await failure_of(server.model("anthropic")))
+
+
+async def test_only_the_servers_own_faults_are_retried_among_the_sdks_codes_for_a_failed_response(server):
+    model, retried = server.model("openai"), set()
+    for code in get_args(ResponseError.model_fields["code"].annotation):
+        server.script(Raw(200, sse({"type": "response.failed", "response": error(code=code)})))
+        if (await failure_of(model)).retryable:
+            retried.add(code)
+    assert retried == {"server_error", "rate_limit_exceeded", "vector_store_timeout"}
+
+
+async def test_client_on_the_older_httpx_has_its_errors_judged_alike(server):
+    server.script(Raw(401, f"Who is {KEY}?"))
+    async with httpx.AsyncClient() as http:
+        failure = await failure_of(server.model(http_client=http))
+    assert (failure.status, failure.retryable) == (401, False) and KEY not in str(failure)
+
+
+async def test_client_that_lacks_a_package_fails_at_once_and_names_it(server):
+    async def token():
+        importlib.import_module("absent_cloud_auth")
+
+    failure = await failure_of(server.model(api_key=token))
+    assert not failure.retryable and "'absent_cloud_auth'" in str(failure)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +128,9 @@ async def test_http_error_is_judged_by_its_code_and_sent_once(server, api, reply
         ("openai", {"type": "error", "code": "context_length_exceeded"}, "context"),
         ("openai", {"type": "response.failed", "response": error(code="rate_limit_exceeded")}, "retry"),
         ("openai", {"type": "response.failed", "response": error(code="invalid_prompt")}, "final"),
+        ("anthropic", {"type": "error", **error(type="throttlingException")}, "retry"),
+        ("anthropic", {"type": "error", **error(type="validationException")}, "final"),
+        ("openai", {"type": "error", "code": "rate_limit_exceeded", "message": "tokens must be reduced"}, "context"),
         ("openai", {"type": "response.failed", "response": {"error": None}}, "retry"),
         ("openai-chat", error(code=502, message="Upstream"), "retry"),
         ("openai-chat", error(code="insufficient_quota"), "final"),
@@ -154,7 +214,7 @@ async def test_header_that_cannot_be_sent_fails_at_once_and_is_not_shown(server)
 @pytest.mark.parametrize("form", ["401", "text", "stream", "200"])
 async def test_no_credential_is_in_the_error_though_the_server_repeats_them_all(server, api, form):
     def repeat(request):
-        seen = [request.url, request.headers["authorization"], request.headers["x-gateway"], "canary/é +1"]
+        seen = [request.url, request.headers["authorization"], KEY, request.headers["x-gateway"], "canary/é +1"]
         words = f"Denied \x1b[31m {' '.join(seen)} {quote('canary/é +1')} sk-canary***abcd " + "padding " * 9_000
         body = error(message=words)
         return {"401": Raw(401, body), "text": Raw(500, words), "stream": Raw(200, sse(body)), "200": Raw(200, words)}[
@@ -167,6 +227,17 @@ async def test_no_credential_is_in_the_error_though_the_server_repeats_them_all(
     message = "".join(traceback.format_exception_only(failure))
     assert "Denied" in message and len(message) < 1_000
     assert "canary" not in message and KEY not in message and "\x1b" not in message
+
+
+async def test_token_that_the_sdk_leaves_out_of_its_own_error_is_hidden_too(server):
+    server.script(lambda request: Raw(401, "Denied: canary-token"))
+    azure = {"azure_endpoint": server.url, "api_version": "2026-01-01"}
+    for client in (
+        openai.AsyncAzureOpenAI(**azure, azure_ad_token_provider=lambda: "canary-token"),
+        openai.AsyncOpenAI(base_url=server.url, api_key="k", default_headers={"api-key": "canary-token"}),
+    ):
+        async with client:
+            assert "Denied: [hidden]" in str(await failure_of(OpenAIChat("test", client)))
 
 
 async def test_short_placeholder_key_does_not_eat_the_message(server):

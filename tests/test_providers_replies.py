@@ -1,6 +1,7 @@
 """How replies are read: streams, the quirks of compatible servers, and nonsense."""
 
 import asyncio
+import itertools
 import json
 import random
 import threading
@@ -169,6 +170,10 @@ async def test_chat_stream_may_hold_nulls_blanks_and_content_parts(read):
         ("tool_calls", "stop"),
         ("model_length", "length"),
         ("network_error", "error"),
+        ("abort", "error"),
+        ("insufficient_system_resource", "error"),
+        ("function_call_filter: MALFORMED_FUNCTION_CALL", "error"),
+        ("content_filter: PROHIBITED_CONTENT", "content_filter"),
         ("new", "other"),
     ],
 )
@@ -209,6 +214,18 @@ async def test_responses_reply_that_used_every_token_is_cut_off_whatever_the_ser
     server.script(lambda request: Says("The capital", usage=(10, 2)))
     replies = [await server.model("openai").generate([HELLO], {"max_tokens": limit}) for limit in (2, 3)]
     assert [reply.finish_reason for reply in replies] == ["length", "stop"]
+
+
+async def test_incomplete_response_is_cut_off_though_it_gives_no_reason(read):
+    whole = wire("openai", Says(calls=[Call("a", "")], finish="length"))[2]
+    assert (await read("openai", Raw(200, {**whole, "incomplete_details": None}))).finish_reason == "length"
+
+
+async def test_anthropic_signature_that_comes_twice_is_kept_once(read):
+    head, tail, _ = wire("anthropic", Says("Hi", reasoning="Hmm"))
+    assert head[3]["delta"]["type"] == "signature_delta"
+    reply = await read("anthropic", [*head[:4], *head[3:], *tail])
+    assert reply.reasoning.data[0]["opaque"]["signature"] == "sealed"
 
 
 async def test_anthropic_prompt_count_includes_the_cache(read):
@@ -289,6 +306,32 @@ async def test_any_split_of_the_bytes_and_any_line_ending_give_the_same_reply(se
     replies = [await model.generate([HELLO], stream=True) for _ in range(30)]
     assert replies == replies[:1] * 30
     assert (replies[0].content, made(replies[0])) == ("a\u2028😀\r\ndata: x", [("a", {"é": "\u2028"}), ("b", {})])
+
+
+@every_api
+async def test_any_reply_in_any_pieces_is_put_together_as_it_was_meant(server, api):
+    chance, data = random.Random(3), b""
+
+    def text():
+        return "".join(chance.choices(["a", "a", " ", "é", "😀", '"', "\\", "}", "{", "\n"], k=chance.randint(0, 8)))
+
+    def pieces(whole):
+        cuts = sorted(chance.choices(range(len(whole) + 1), k=chance.randint(0, 5)))
+        return [whole[start:end] for start, end in itertools.pairwise([0, *cuts, len(whole)])]
+
+    async def body():
+        yield data
+
+    model = server.model(api, http_client=in_memory(body))
+    for _ in range(100):
+        said, heard = text(), []
+        meant = [(chance.choice("ab"), {text(): {"x": text()}}) for _ in range(chance.randint(0, 3))]
+        calls = [Call(name, pieces(json.dumps(arguments))) for name, arguments in meant]
+        head, tail, _ = wire(api, Says(pieces(said), calls, reasoning=text()))
+        data = sse(*head, *tail)
+        reply = await model.complete(ModelRequest(messages=[HELLO]), lambda *piece, to=heard: to.append(piece))
+        assert (reply.content, made(reply)) == (said, meant)
+        assert "".join(piece for _, piece in heard) == said + "".join(json.dumps(each) for _, each in meant)
 
 
 JUNK = [

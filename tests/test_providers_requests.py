@@ -14,16 +14,15 @@ import jsonschema
 import openai
 import pytest
 import typing_extensions
-from anthropic import AsyncAnthropicVertex
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from bide.core.data import dump
 from bide.core.errors import ConfigurationError
 from bide.core.messages import File, Image, Reply, Text, ToolCall, ToolResult, UserMessage
-from bide.providers import AnthropicMessages, OpenAIChat, OpenAIResponses
+from bide.providers import OpenAIChat, OpenAIResponses
 from bide.providers.model import ModelRequest, ToolSchema
 from tests.endpoint import APIS, Call, Endpoint, Raw, Says, sse, wire
 
@@ -107,6 +106,14 @@ class Order(BaseModel):
     quantity: int = 1
 
 
+class Crop(BaseModel):
+    areas: dict[str, tuple[str, tuple[int, int]]]
+
+
+def form(size, field):
+    return create_model("Form", **{f"field{number}": field for number in range(size)})
+
+
 @every_api
 async def test_rich_conversation_fits_the_sdks_own_request_type(server, api):
     parts = [
@@ -163,7 +170,7 @@ def test_every_field_of_the_vendors_request_is_a_param_unless_bide_owns_it(serve
 async def test_common_params_go_out_under_each_apis_name_or_not_at_all(server, api, id, expected):
     model = server.model(api, id)
     await ask(model, params={"temperature": 0, "max_tokens": 9, "stop_sequences": "END", "top_p": None})
-    always = {"model", "stream", "stream_options", "messages", "input", "include", "store", "cache_control"}
+    always = {"model", "stream", "stream_options", "messages", "input", "include", "store"}
     assert {name: value for name, value in server.requests[0].body.items() if name not in always} == expected
 
 
@@ -306,9 +313,11 @@ async def test_mistral_gets_call_ids_of_nine_characters(server):
 @every_api
 async def test_text_file_is_sent_as_text_and_an_image_file_as_an_image(server, api):
     table = File(data="\ufeffa,é".encode(), media_type="Text/CSV; charset=utf-8", filename="t.csv")
-    await ask(server.model(api), UserMessage(content=[table, File(url="data:image/png;base64,cG5n")]))
+    drawing = Image(data=b"<svg/>", media_type="image/svg+xml", filename="d.svg")
+    await ask(server.model(api), UserMessage(content=[table, drawing, File(url="data:image/jpg;base64,cG5n")]))
     sent = "\n".join(text for _, text in server.requests[0].transcript)
-    assert sent.startswith("[file t.csv]\na,é\n[") and "image" in sent
+    assert sent.startswith("[file t.csv]\na,é\n[file d.svg]\n<svg/>\n[") and "image" in sent
+    assert "image/jpeg" in json.dumps(server.requests[0].body)
 
 
 @every_api
@@ -326,10 +335,20 @@ async def test_growing_edited_and_shortened_conversations_are_sent_as_given_and_
 
 
 async def test_anthropic_caches_by_default_and_not_when_told_so(server):
-    await ask(server.model("anthropic"), instructions="Be brief.")
-    await ask(server.model("anthropic"), instructions="Be brief.", params={"cache_control": None})
-    cached, plain = (request.body for request in server.requests)
-    assert cached["cache_control"] == cached["system"][0]["cache_control"] == {"type": "ephemeral"}
+    model = server.model("anthropic")
+    await ask(model, instructions="Be brief.", params={"cache_control": {"type": "ephemeral", "ttl": "1h"}})
+    await ask(model, HELLO, Reply(content="Hi"), HELLO, instructions="Be brief.")
+    await ask(model, instructions="Be brief.", params={"cache_control": None})
+    longer, cached, plain = (request.body for request in server.requests)
+    mark = {"cache_control": {"type": "ephemeral"}}
+    assert cached["system"] == [{"type": "text", "text": "Be brief.", **mark}]
+    assert [message["content"] for message in cached["messages"]] == [
+        [{"type": "text", "text": "Hello"}],
+        [{"type": "text", "text": "Hi"}],
+        [{"type": "text", "text": "Hello", **mark}],
+    ]
+    assert "cache_control" not in cached
+    assert json.dumps(longer).count('"ttl": "1h"') == 2
     assert "cache_control" not in json.dumps(plain)
 
 
@@ -355,13 +374,20 @@ async def test_only_openai_itself_gets_a_cache_key(server, adapter):
     assert "prompt_cache_key" not in server.requests[0].body
 
 
-async def test_azure_and_vertex_clients_find_their_own_urls(server):
-    async with openai.AsyncAzureOpenAI(azure_endpoint=server.url, api_key="k", api_version="2026-01-01") as azure:
-        assert (await ask(OpenAIChat("mine", azure))).content == "Fine"
-    async with AsyncAnthropicVertex(base_url=server.url, region="r", project_id="p", access_token="t") as vertex:
-        assert (await ask(AnthropicMessages("mine", vertex))).content == "Fine"
-    assert server.requests[0].url == "/openai/deployments/mine/chat/completions?api-version=2026-01-01"
-    assert server.requests[1].url.endswith("/models/mine:streamRawPredict")
+@pytest.mark.parametrize("api", ["openai", "openai-chat"])
+async def test_openai_gets_items_on_every_array_though_a_tuple_has_none(server, api):
+    schema = json.dumps(Crop.model_json_schema())
+    odd = '{"type":"object","properties":{"a":{"type":"array"},"b":true,"c":{"properties":5,"anyOf":null}}}'
+    tools = [ToolSchema("crop", "", schema), ToolSchema("odd", "", odd)]
+    await ask(server.model(api), tools=tools, output_schema=schema)
+    request = server.requests[0]
+    output = request.body["text"]["format"] if api == "openai" else request.body["response_format"]["json_schema"]
+    assert output["schema"] == request.tools["crop"]
+    sent = json.dumps(output["schema"])
+    assert sent.count('"items"') == sent.count('"array"') > 1
+    assert request.tools["odd"]["properties"]["a"] == {"type": "array", "items": {}}
+    validator = jsonschema.Draft202012Validator(output["schema"])
+    assert [validator.is_valid({"areas": {"a": [name, [1, 2]]}}) for name in ("top", 3)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -387,7 +413,18 @@ async def test_openai_output_is_strict_only_where_that_changes_no_answer(server,
 
 
 @pytest.mark.parametrize(
-    ("output", "native"), [(Trip, True), (City, True), (Order, True), (Tally, False), (Forest, False)]
+    ("output", "native"),
+    [
+        (Trip, True),
+        (City, True),
+        (Order, True),
+        (Tally, False),
+        (Forest, False),
+        (form(16, str | None), True),
+        (form(17, str | None), False),
+        (form(24, (int, 0)), True),
+        (form(25, (int, 0)), False),
+    ],
 )
 async def test_anthropic_is_told_a_schema_that_it_cannot_enforce(server, output, native):
     await ask(server.model("anthropic"), output_schema=(schema := json.dumps(output.model_json_schema())))

@@ -1,30 +1,21 @@
-"""One model call over HTTP, the same for every wire API: send the body, read the reply, name the failure."""
+"""One model call over HTTP, with all that is the same for every wire API."""
 
-import asyncio
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from contextlib import aclosing
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from pydantic_core import from_json
-
 from bide.core.data import Duration, digest, dump, seconds
-from bide.core.errors import ConfigurationError, LimitExceededError, ProviderError
-from bide.core.limits import MAX_VALUE_BYTES
+from bide.core.errors import ConfigurationError, ProviderError
 from bide.core.messages import Reply
 from bide.providers.connections import SDK, Connections
 from bide.providers.draft import Draft, Json
-from bide.providers.failures import Failure, broken, rejected
+from bide.providers.exchange import Exchange
+from bide.providers.failures import Failure
 from bide.providers.model import Listener, Model, ModelRequest, ToolSchema
 from bide.providers.scrub import scrub
-from bide.providers.stream import Reader
 from bide.providers.transcript import Transcript, Transcripts
-
-# How long to wait for usage after the finish reason, and for the body's end after its last event.
-_USAGE_WAIT = 10.0
-_CLOSING_WAIT = 1.0
 
 
 class Adapter(Model):
@@ -63,13 +54,17 @@ class Adapter(Model):
     @abstractmethod
     def _tool(tool: ToolSchema) -> Json: ...
 
-    @abstractmethod
     def _call_id(self, host: str) -> re.Pattern[str]:
         """The call ids that the server accepts."""
+        return re.compile("[A-Za-z0-9_-]{1,64}")
 
     def _opening(self, instructions: str) -> bytes:
         """What comes before the first message."""
-        return dump({"role": "system", "content": instructions}) if instructions else b""
+        return dump({"role": "system", "content": instructions}) + b"," if instructions else b""
+
+    def _closing(self, request: ModelRequest) -> bytes:
+        """What comes after the transcript, inside the array of messages."""
+        return b""
 
     def takes(self, param: str) -> bool:
         return param in self._params or param == "extra_body"
@@ -91,13 +86,13 @@ class Adapter(Model):
         url = client.base_url
         tools, origin = _setting(type(self), self.id, url.netloc, url.path, request.instructions, tuple(request.tools))
         body = self._body(request, tools, origin, url.host, stream)
-        content = {"content": body} if self._connections.is_plain(client) else {"body": from_json(body)}
-        exchange = _Exchange(self._draft(listener is not None), listener, self.stall_timeout)
+        exchange = Exchange(self._draft(listener is not None), listener, self.stall_timeout)
         try:
-            await exchange.run(client, self._path, content)
+            await exchange.run(self._connections.post(client, self._path, body))
             return exchange.reply(self.id, self.provider, origin)
         except Failure as failure:
-            said = scrub(failure.said, exchange.sent, self.id).rstrip(".") if failure.said else ""
+            key = getattr(client, "api_key", None)
+            said = scrub(failure.said, exchange.sent, key, self.id).rstrip(".") if failure.said else ""
             error = ProviderError(
                 f"Model {self} at {url.netloc.decode()} {failure.what}{': ' if said else ''}{said}. {failure.remedy}",
                 retryable=failure.retryable,
@@ -122,14 +117,14 @@ class Adapter(Model):
             if not tools:
                 # Servers refuse these two in a request that has no tools.
                 fields.update(tool_choice=None, parallel_tool_calls=None)
-            head = b'%b%b,"%b":[%b' % (
-                dump({name: value for name, value in fields.items() if value is not None})[:-1],
-                tools,
-                self._messages_field.encode(),
-                self._opening(request.instructions),
-            )
+            open_object = dump({name: value for name, value in fields.items() if value is not None})[:-1]
             return self._transcripts.wrap(
-                head, request.messages, origin, lambda: self._transcript(origin, self._call_id(host))
+                b'%b%b,"%b":[%b'
+                % (open_object, tools, self._messages_field.encode(), self._opening(request.instructions)),
+                request.messages,
+                self._closing(request) + b"]}",
+                origin,
+                lambda: self._transcript(origin, self._call_id(host)),
             )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = type(error).__name__
@@ -147,78 +142,3 @@ def _setting(
     offered = [adapter._tool(tool) for tool in tools]
     origin = digest(adapter.provider, model, netloc.decode(), path, instructions, offered)
     return b',"tools":' + dump(offered) if offered else b"", origin
-
-
-class _Exchange:
-    """One request and its response. Whatever goes wrong with either is raised as a `Failure`."""
-
-    def __init__(self, draft: Draft, listener: Listener | None, stall_timeout: float | None) -> None:
-        self._draft = draft
-        self._listener = listener
-        self._stall_timeout = stall_timeout
-        self._in_listener = False
-        self.sent: Any = None
-        """The HTTP request, once the server has answered it."""
-
-    async def run(self, client: Any, path: str, content: Json) -> None:
-        import httpx2
-
-        # llama-server hangs up after each stream, unannounced. It takes the loop two turns to notice,
-        # and until then aiohttp would send the next request down the dead connection.
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
-        clock = asyncio.timeout(self._stall_timeout)
-        try:
-            async with clock:
-                response = await client.post(
-                    path, cast_to=httpx2.Response, stream=True, options={"max_retries": 0}, **content
-                )
-                self.sent = response.request
-                async with aclosing(response):
-                    await self._read(response, clock)
-        except Exception as error:
-            if self._in_listener or isinstance(error, Failure):
-                raise
-            if isinstance(error, LimitExceededError):
-                raise Failure("oversized", f"sent a reply past the limit of {MAX_VALUE_BYTES // 10**6} MB") from None
-            if self._draft.whole:
-                return
-            if clock.expired():
-                raise Failure("stalled", f"sent no content for {self._stall_timeout:g} s") from None
-            refusal = getattr(error, "response", None)
-            if isinstance(refusal, httpx2.Response) and refusal.is_closed and not refusal.is_success:
-                self.sent = refusal.request
-                raise rejected(refusal.status_code, refusal.headers, refusal.text) from None
-            raise broken(error) from None
-
-    def reply(self, model: str, provider: str, origin: str) -> Reply:
-        try:
-            return self._draft.reply(model, provider, origin)
-        except (AttributeError, TypeError, ValueError, LimitExceededError):
-            raise Failure("garbled", "sent a reply that cannot be read") from None
-
-    async def _read(self, response: Any, clock: asyncio.Timeout) -> None:
-        draft, now = self._draft, asyncio.get_running_loop().time
-        reader = Reader(draft, response.headers.get("content-type", ""))
-        progress = (0, False, False)
-        # Read to the very end, or the connection cannot be used again.
-        async for chunk in response.aiter_bytes():
-            try:
-                reader.feed(chunk)
-            finally:
-                self._tell()
-            if progress != (progress := (draft.size, draft.whole, draft.ended)) and not clock.expired():
-                wait = self._stall_timeout
-                if draft.whole:
-                    wait = min(wait or _USAGE_WAIT, _CLOSING_WAIT if draft.ended else _USAGE_WAIT)
-                clock.reschedule(wait and now() + wait)
-        reader.close()
-        self._tell()
-
-    def _tell(self) -> None:
-        if self._listener and (news := self._draft.news):
-            self._in_listener = True
-            for name, piece in news:
-                self._listener(name, piece)
-            news.clear()
-            self._in_listener = False

@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 import json
-import re
 from typing import Any
 
 from bide.core.data import dump
@@ -18,7 +17,10 @@ _MAX_TOKENS = 32_000
 
 
 class _Transcript(Transcript):
-    """Writes blocks, so that neighbours of one role, such as results and the user's next words, share a message."""
+    """Writes blocks, so that neighbours of one role, such as results and the user's next words, share a message.
+
+    The last block and its message are left open, for the adapter to mark and close.
+    """
 
     longest_name = 128
     _role = b""
@@ -28,7 +30,16 @@ class _Transcript(Transcript):
         # The API refuses blank text, and a message with no block.
         said = [part for part in parts if not isinstance(part, Text) or part.text.strip()]
         for part in said or [Text(text="(empty message)")]:
-            self._block(b"user", _part(part))
+            self._block(b"user", self.part(part))
+
+    def part(self, part: Part) -> Json:
+        if isinstance(part, Text):
+            return {"type": "text", "text": part.text}
+        inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
+        source = {"type": "url", "url": part.url} if part.url else inline
+        if isinstance(part, Image):
+            return {"type": "image", "source": source}
+        return {"type": "document", "source": source, **({"title": part.filename} if part.filename else {})}
 
     def assistant(self, text: str, calls: list[ToolCall], kept: Any) -> None:
         for kind, fields, value in slots(text, calls, kept):
@@ -48,26 +59,13 @@ class _Transcript(Transcript):
             block["content"] = result.content
         self._block(b"user", block)
 
-    def ending(self) -> bytes:
-        return b"]}" if self._role else b""
-
     def _block(self, role: bytes, block: Json) -> None:
         if role == self._role:
-            self.json += b","
+            self.json += b"},"
         else:
-            self.json += b'%b{"role":"%b","content":[' % (b"]}," if self._role else b"", role)
+            self.json += b'%b{"role":"%b","content":[' % (b"}]}," if self._role else b"", role)
         self._role = role
-        self.json += dump(block)
-
-
-def _part(part: Part) -> Json:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
-    source = {"type": "url", "url": part.url} if part.url else inline
-    if isinstance(part, Image):
-        return {"type": "image", "source": source}
-    return {"type": "document", "source": source, **({"title": part.filename} if part.filename else {})}
+        self.json += dump(block)[:-1]
 
 
 class _Draft(Draft):
@@ -142,7 +140,7 @@ class _Draft(Draft):
         if part is None:
             raise ValueError("a delta for no block")
         if signature := delta.get("signature"):
-            part.kept["signature"] = (part.kept.get("signature") or "") + signature
+            part.kept["signature"] = signature
             self.grow(len(signature))
         elif part.kind == "text":
             self.add(part, delta.get("text"))
@@ -179,18 +177,25 @@ class AnthropicMessages(Adapter):
                 params["output_config"] = {**(params.get("output_config") or {}), "format": format}
             else:
                 system += f"\n\nAnswer with only a JSON object that fits this schema:\n{request.output_schema}"
-        # The top-level mark caches this conversation. The one on the instructions serves the agent's other runs.
-        cache = params.setdefault("cache_control", {"type": "ephemeral"})
+        params.pop("cache_control", None)
         if system.strip():
-            params["system"] = [{"type": "text", "text": system, **({"cache_control": cache} if cache else {})}]
+            # This mark serves the agent's other runs.
+            params["system"] = [{"type": "text", "text": system, **_cache_mark(request)}]
         return params
 
     def _opening(self, instructions: str) -> bytes:
         return b""
 
+    def _closing(self, request: ModelRequest) -> bytes:
+        # On the last block, because Bedrock and Vertex refuse the top-level field that means the same.
+        mark = _cache_mark(request)
+        return b",%b]}" % dump(mark)[1:] if mark else b"}]}"
+
     @staticmethod
     def _tool(tool: ToolSchema) -> Json:
         return {"name": tool.name, "description": tool.description, "input_schema": json.loads(tool.parameters)}
 
-    def _call_id(self, host: str) -> re.Pattern[str]:
-        return re.compile("[A-Za-z0-9_-]{1,64}")
+
+def _cache_mark(request: ModelRequest) -> Json:
+    control = request.params.get("cache_control", {"type": "ephemeral"})
+    return {"cache_control": control} if control else {}

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic_core import from_json
+
 from bide.core.errors import ConfigurationError
 
 
@@ -19,25 +21,29 @@ class SDK:
     keys: dict[str, str]
     """The variables that may hold a key, each with the client's argument for it."""
     base_url: str
+    options: dict[str, Any]
+    """What the SDK's own method for a model call would ask of the client."""
 
 
-OPENAI = SDK("openai", "AsyncOpenAI", {"OPENAI_API_KEY": "api_key"}, "OPENAI_BASE_URL")
+# Without `security`, a client that has only an admin key would send that.
+OPENAI = SDK(
+    "openai", "AsyncOpenAI", {"OPENAI_API_KEY": "api_key"}, "OPENAI_BASE_URL", {"security": {"bearer_auth": True}}
+)
 ANTHROPIC = SDK(
     "anthropic",
     "AsyncAnthropic",
     {"ANTHROPIC_API_KEY": "api_key", "ANTHROPIC_AUTH_TOKEN": "auth_token"},
     "ANTHROPIC_BASE_URL",
+    {},
 )
 
 
 class Connections:
     def __init__(self, sdk: SDK, given: Any, model: str) -> None:
         self._sdk = sdk
-        self._given = given
         self._model = model
         self._ours: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[Any]]] = {}
-        if given is not None:
-            self._check_given()
+        self._given = None if given is None else self._adopt(given)
 
     def check(self) -> None:
         if self._given is None:
@@ -70,26 +76,37 @@ class Connections:
         if ours := self._ours.pop(asyncio.get_running_loop(), None):
             await ours[1].aclose()
 
-    def is_plain(self, client: Any) -> bool:
-        """Whether the client sends a body as it is. Those for Azure and Vertex read it to find their URL."""
-        return type(client).__name__ == self._sdk.client and not getattr(client, "middleware", None)
+    async def post(self, client: Any, path: str, body: bytes) -> Any:
+        """Send a JSON body once. Gives the HTTP response unread, or raises the SDK's error."""
+        import httpx2
 
-    def _check_given(self) -> None:
-        kinds = type(self._given).__mro__
-        if not any(
-            kind.__module__.partition(".")[0] == self._sdk.module for kind in kinds
-        ) or not inspect.iscoroutinefunction(getattr(self._given, "post", None)):
+        # llama-server hangs up after each stream, unannounced. It takes the loop two turns to notice,
+        # and until then aiohttp would send the next request down the dead connection.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        if type(client).__name__ == self._sdk.client and not getattr(client, "middleware", None):
+            # Joining the path to the base URL would take the client a tenth of the call's CPU.
+            target = {"path": str(client.base_url).removesuffix("/") + path, "content": body}
+        else:
+            # Middleware, and the clients for Azure, Bedrock and Vertex, read and rewrite the path and the body.
+            target = {"path": path, "body": from_json(body)}
+        options = {"max_retries": 0, **self._sdk.options}
+        return await client.post(**target, cast_to=httpx2.Response, stream=True, options=options)
+
+    def _adopt(self, client: Any) -> Any:
+        kinds = type(client).__mro__
+        of_this_sdk = any(kind.__module__.partition(".")[0] == self._sdk.module for kind in kinds)
+        if not of_this_sdk or not inspect.iscoroutinefunction(getattr(client, "post", None)):
             raise ConfigurationError(
                 f"Model {self._model} was given a client of type {kinds[0].__name__}. "
                 f"Pass an async one, such as {self._sdk.module}.{self._sdk.client}(...)."
             )
-        if isinstance(key := getattr(self._given, "api_key", None), str):
+        if isinstance(key := getattr(client, "api_key", None), str):
             _check_key(key.strip(), f"The key of model {self._model}")
         if any(kind.__name__ == "AsyncAnthropicBedrock" for kind in kinds):
-            raise ConfigurationError(
-                f"Model {self._model} cannot read the binary stream of AsyncAnthropicBedrock. "
-                "Pass anthropic.AsyncAnthropicBedrockMantle(...)."
-            )
+            # Bedrock streams binary frames, which its client turns into events if it has any middleware.
+            return client.with_middleware(_pass_on)
+        return client
 
     def _settings(self) -> dict[str, str]:
         sdk = self._sdk
@@ -112,6 +129,10 @@ class Connections:
                 "with those as its default_headers or default_query."
             )
         return {sdk.keys[variable]: key, "base_url": url}
+
+
+async def _pass_on(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
 
 
 def _check_key(key: str, what: str) -> None:

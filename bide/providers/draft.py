@@ -19,16 +19,17 @@ Kind = Literal["text", "call", "opaque"]
 _FINISH_REASONS: dict[FinishReason, str] = {
     "stop": "stop end_turn stop_sequence completed eos eos_token tool_calls function_call tool_use",
     "length": "length model_length max_tokens max_output_tokens model_context_window_exceeded "
-    "reasoning_deadline_exceeded",
+    "reasoning_deadline_exceeded incomplete",
     "content_filter": "content_filter refusal sensitive safety recitation",
-    "error": "error failed cancelled network_error schema_enforcement_failed malformed_function_call",
+    "error": "error failed cancelled network_error schema_enforcement_failed malformed_function_call "
+    "function_call_filter abort aborted insufficient_system_resource",
 }
 _FINISH = {word: reason for reason, words in _FINISH_REASONS.items() for word in words.split()}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class Part:
+class DraftPart:
     """Some text, a call, or something that only the provider understands."""
 
     __slots__ = ("done", "half", "id", "kept", "kind", "name", "pieces")
@@ -52,7 +53,7 @@ class Draft(ABC):
     """A reply in progress. Each wire API has a subclass that reads its events."""
 
     def __init__(self, listening: bool) -> None:
-        self.parts: dict[Any, Part] = {}
+        self.parts: dict[Any, DraftPart] = {}
         self.size = 0
         """Bytes of real content so far. A stream on which this stands still has stalled."""
         self.news: list[tuple[str | None, str]] | None = [] if listening else None
@@ -80,8 +81,8 @@ class Draft(ABC):
     def read_done(self) -> None:  # noqa: B027
         """Read the `[DONE]` line."""
 
-    def open(self, key: Any, kind: Kind, kept: Json | None = None) -> Part:
-        part = self.parts[key] = Part(kind, kept or {})
+    def open(self, key: Any, kind: Kind, kept: Json | None = None) -> DraftPart:
+        part = self.parts[key] = DraftPart(kind, kept or {})
         self.grow(100)
         return part
 
@@ -89,7 +90,7 @@ class Draft(ABC):
         self.size += size
         check_size(self.size, "The reply so far")
 
-    def add(self, part: Part, piece: str | None) -> None:
+    def add(self, part: DraftPart, piece: str | None) -> None:
         if not piece:
             return
         if part.half or not piece.isascii():
@@ -107,11 +108,7 @@ class Draft(ABC):
     def layout(self) -> list[Json]:
         """The order of the parts. Text is given by its length and a call by its place, as the reply holds both."""
         return [
-            {"opaque": part.kept}
-            if part.kind == "opaque"
-            else {"call": part.kept}
-            if part.kind == "call"
-            else {"text": part.kept, "length": sum(map(len, part.pieces))}
+            {"text": part.kept, "length": len(part.text)} if part.kind == "text" else {part.kind: part.kept}
             for part in self.parts.values()
         ]
 
@@ -122,7 +119,8 @@ class Draft(ABC):
                 id = mend(part.id) if part.id else ""
                 id = id if id.strip() and id not in calls else f"call_{secrets.token_hex(12)}"
                 calls[id] = read_call(id, mend(part.name), part.text)
-        finish = _FINISH.get(self.finish.lower() or "stop", "other")
+        # Gemini adds a detail after a colon.
+        finish = _FINISH.get(self.finish.lower().partition(":")[0] or "stop", "other")
         if finish == "stop":
             finish = "content_filter" if self.refused else "tool_use" if calls else "stop"
         kept = self.kept()

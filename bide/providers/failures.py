@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 Kind = Literal[
     "busy", "unreachable", "cut", "garbled", "stalled",
-    "context", "billing", "key", "missing", "refused", "foreign", "oversized", "unsendable",
+    "context", "billing", "key", "missing", "refused", "foreign", "oversized", "unsendable", "uninstalled",
 ]  # fmt: skip
 
 _RETRYABLE = {"busy", "unreachable", "cut", "garbled", "stalled"}
@@ -29,16 +29,21 @@ _REMEDIES: dict[Kind, str] = {
     "foreign": "Check that the base URL is that of the API, which often ends in /v1.",
     "oversized": "Set a lower max_tokens.",
     "unsendable": "Check the client's base URL, key and headers.",
+    "uninstalled": "Install the SDK's extra for that cloud, such as anthropic[bedrock].",
 }
 
 _CONTEXT_CODES = {
     "context_length_exceeded", "context_window_exceeded", "exceed_context_size_error",
-    "request_too_large", "string_above_max_length",
+    "model_max_prompt_tokens_exceeded", "request_too_large", "string_above_max_length",
 }  # fmt: skip
 _BILLING_CODES = {
     "insufficient_quota", "credit_balance_exhausted", "billing_not_active", "billing_hard_limit_reached",
     "billing_error", "organization_usage_limit_exceeded", "usage_limit_reached",
 }  # fmt: skip
+# Anthropic reports these two as bad requests.
+_BILLING_WORDS = re.compile("credit balance is too low|reached your specified (workspace )?API usage limits")
+# OpenAI's 429 for a single request that is above the account's tokens a minute, which no wait will cure.
+_NEVER_FITS = "tokens must be reduced"
 # The status that an error inside a 200 would have had on its own.
 _STATUS_OF_CODE = {
     "rate_limit_exceeded": 429, "rate_limit_error": 429, "too_many_requests_error": 429,
@@ -46,12 +51,16 @@ _STATUS_OF_CODE = {
     "authentication_error": 401, "invalid_api_key": 401, "permission_error": 403,
     "not_found_error": 404, "model_not_found": 404,
 }  # fmt: skip
-_BAD_REQUEST_CODE = re.compile(r"invalid|unsupported|bad_?request|policy|content_filter|image|tool_use_failed")
+_BAD_REQUEST_CODE = re.compile(
+    "invalid|validation|unsupported|bad_?request|policy|content_filter|image|tool_use_failed|data_residency"
+)
 # Anthropic, Mistral, vLLM and Gemini give an overflow no code of its own, only one that says "bad request".
 _VAGUE_CODE = re.compile(r"^\d+$|invalid.?(request|argument|param|prompt)|bad.?request|validation")
 _CONTEXT_WORDS = re.compile(
-    r"(prompt|input) is too long|maximum context length|reduce the length|maximum prompt length"
-    r"|exceeds? (the )?(available |model's )?context (window|size|limit|length)|exceeds the maximum number of tokens",
+    r"(prompt|input) (is )?too long|reduce the length|range of input length|too much media"
+    r"|maximum (context|prompt|model|allowed input) length|exceeds the maximum number of tokens|model token limit"
+    r"|(exceeds?|(long|great)er than) (the )?(available |model's )?context (window|size|limit|length)"
+    r"|context window exceeds",
     re.IGNORECASE,
 )
 
@@ -102,15 +111,18 @@ def broken(error: BaseException) -> Failure:
     while (cause := chain[-1].__cause__) is not None and len(chain) < 10:
         chain.append(cause)
     names = [type(each).__name__ for each in chain]
+    if missing := next((each.name for each in chain if isinstance(each, ModuleNotFoundError)), None):
+        return Failure("uninstalled", f"has a client that needs the module {missing!r}")
     if isinstance(error, TypeError | ValueError) or {"UnsupportedProtocol", "LocalProtocolError"} & set(names):
         return Failure("unsendable", f"could not be sent the request ({names[-1]})")
     return Failure("unreachable", f"could not be reached, or dropped the connection ({names[-1]})")
 
 
 def _kind(status: int, codes: list[str], said: str) -> Kind:
-    if status == 402 or any(code in _BILLING_CODES or "spend_limit_" in code for code in codes):
+    billing_code = any(code in _BILLING_CODES or "spend_limit_" in code for code in codes)
+    if status == 402 or billing_code or _BILLING_WORDS.search(said):
         return "billing"
-    if status == 413 or _CONTEXT_CODES.intersection(codes):
+    if status == 413 or _CONTEXT_CODES.intersection(codes) or _NEVER_FITS in said:
         return "context"
     if status in (408, 409, 429) or (status >= 500 and status != 501):
         return "busy"

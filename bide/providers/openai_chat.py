@@ -1,26 +1,28 @@
 """OpenAI's Chat Completions API, as OpenAI and the many compatible servers speak it."""
 
-import json
 import re
 from typing import Any
 
 from bide.core.data import digest, dump
 from bide.core.messages import Image, Part, Text, ToolCall, ToolResult, Usage
-from bide.providers import draft
 from bide.providers.adapter import Adapter
 from bide.providers.connections import OPENAI
-from bide.providers.draft import Draft, Json, as_text, openai_usage, read_call
+from bide.providers.draft import Draft, DraftPart, Json, Kind, as_text, openai_usage, read_call
 from bide.providers.failures import reported
 from bide.providers.model import ModelRequest, ToolSchema
-from bide.providers.schemas import openai_format
+from bide.providers.schemas import openai_format, openai_schema
 from bide.providers.transcript import Transcript, data_url
 
 _SIGNATURES = ("extra_content", "thought_signature")
 
 
 class _Transcript(Transcript):
-    def user(self, content: str | list[Part]) -> None:
-        self.write({"role": "user", "content": content if isinstance(content, str) else [*map(_part, content)] or ""})
+    def part(self, part: Part) -> Json:
+        if isinstance(part, Text):
+            return {"type": "text", "text": part.text}
+        if isinstance(part, Image):
+            return {"type": "image_url", "image_url": {"url": data_url(part)}}
+        return {"type": "file", "file": {"filename": part.filename or "document.pdf", "file_data": data_url(part)}}
 
     def assistant(self, text: str, calls: list[ToolCall], kept: Any) -> None:
         kept = kept or {}
@@ -41,21 +43,13 @@ class _Transcript(Transcript):
         self.write({"role": "tool", "tool_call_id": call_id, "content": result.content})
 
 
-def _part(part: Part) -> Json:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    if isinstance(part, Image):
-        return {"type": "image_url", "image_url": {"url": data_url(part)}}
-    return {"type": "file", "file": {"filename": part.filename or "document.pdf", "file_data": data_url(part)}}
-
-
 class _Draft(Draft):
     def __init__(self, listening: bool) -> None:
         super().__init__(listening)
         self._usage: Json = {}
         self._signatures: Json = {}
         self._details: list[tuple[Json, list[str]]] = []
-        self._calls: dict[Any, draft.Part] = {}
+        self._calls: dict[Any, DraftPart] = {}
         self._answered = False
 
     def read_event(self, event: Json) -> None:
@@ -100,7 +94,7 @@ class _Draft(Draft):
         signed = {str(place): call.kept for place, call in enumerate(calls) if call.kept}
         return {name: value for name, value in (("message", message), ("calls", signed)) if value}
 
-    def _add(self, name: str, kind: draft.Kind, piece: str) -> None:
+    def _add(self, name: str, kind: Kind, piece: str) -> None:
         self.add(self.parts.get(name) or self.open(name, kind), piece)
 
     def _read_message(self, message: Json, streamed: bool) -> None:
@@ -183,7 +177,7 @@ def _wording(detail: Json) -> str:
     return {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""), "")
 
 
-def _starts_another(call: draft.Part, index: Any, id: str, name: str, arguments: str) -> bool:
+def _starts_another(call: DraftPart, index: Any, id: str, name: str, arguments: str) -> bool:
     """Tell calls apart on servers that give them all one index, or none, and perhaps no ids either."""
     if id and call.id and id != call.id:
         return bool(name) or index is None
@@ -226,7 +220,7 @@ class OpenAIChat(Adapter):
 
     @staticmethod
     def _tool(tool: ToolSchema) -> Json:
-        function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
+        function = {"name": tool.name, "description": tool.description, "parameters": openai_schema(tool.parameters)}
         return {"type": "function", "function": function}
 
     def _call_id(self, host: str) -> re.Pattern[str]:

@@ -1,21 +1,19 @@
 """OpenAI's Responses API, with the conversation kept by bide and not by the provider."""
 
-import json
 import re
 from typing import Any, get_args
 
 from bide.core.data import digest, dump
 from bide.core.messages import Image, Part, Reply, Text, ToolCall, ToolResult, Usage
-from bide.providers import draft
 from bide.providers.adapter import Adapter
 from bide.providers.connections import OPENAI
-from bide.providers.draft import Draft, Json, as_text, mend, openai_usage
+from bide.providers.draft import Draft, DraftPart, Json, Kind, as_text, mend, openai_usage
 from bide.providers.failures import reported
 from bide.providers.model import Listener, ModelRequest, ToolSchema
-from bide.providers.schemas import openai_format
+from bide.providers.schemas import openai_format, openai_schema
 from bide.providers.transcript import Transcript, data_url, slots
 
-_DELTAS: dict[str, draft.Kind] = {
+_DELTAS: dict[str, Kind] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
     "response.function_call_arguments.delta": "call",
@@ -24,8 +22,14 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "res
 
 
 class _Transcript(Transcript):
-    def user(self, content: str | list[Part]) -> None:
-        self.write({"role": "user", "content": content if isinstance(content, str) else [*map(_part, content)] or ""})
+    def part(self, part: Part) -> Json:
+        if isinstance(part, Text):
+            return {"type": "input_text", "text": part.text}
+        if isinstance(part, Image):
+            return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+        if part.url:
+            return {"type": "input_file", "file_url": part.url}
+        return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": data_url(part)}
 
     def assistant(self, text: str, calls: list[ToolCall], kept: Any) -> None:
         after_reasoning = False
@@ -48,17 +52,7 @@ class _Transcript(Transcript):
         self.write({"type": "function_call_output", "call_id": call_id, "output": result.content})
 
 
-def _part(part: Part) -> Json:
-    if isinstance(part, Text):
-        return {"type": "input_text", "text": part.text}
-    if isinstance(part, Image):
-        return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
-    if part.url:
-        return {"type": "input_file", "file_url": part.url}
-    return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": data_url(part)}
-
-
-def _kind(item: Json) -> draft.Kind:
+def _kind(item: Json) -> Kind:
     return "text" if item["type"] == "message" else "call" if item["type"] == "function_call" else "opaque"
 
 
@@ -66,7 +60,7 @@ class _Draft(Draft):
     def __init__(self, listening: bool) -> None:
         super().__init__(listening)
         self._usage: Json = {}
-        self._known: dict[tuple[Any, ...], draft.Part] = {}
+        self._known: dict[tuple[Any, ...], DraftPart] = {}
 
     def read_event(self, event: Json) -> None:
         type = event.get("type") or ""
@@ -118,7 +112,7 @@ class _Draft(Draft):
                 part.kept.pop("id", None)
         return self.layout() if any(part.kept for part in parts) else None
 
-    def _find(self, kind: draft.Kind, place: int | None, ids: list[Any], new: bool = False) -> draft.Part:
+    def _find(self, kind: Kind, place: int | None, ids: list[Any], new: bool = False) -> DraftPart:
         """The part that an event is about. Some servers omit or repeat its place, and others change its id."""
         names = [name for id in ids if id for name in ((kind, place, id), (kind, None, id))]
         part = next((self._known[name] for name in names if name in self._known), None)
@@ -132,9 +126,7 @@ class _Draft(Draft):
 
     def _read_output(self, output: list[Json]) -> None:
         """Fill in what the stream left out. Ids may have changed since, so items match by kind and order."""
-        streamed = {
-            kind: iter([part for part in self.parts.values() if part.kind == kind]) for kind in get_args(draft.Kind)
-        }
+        streamed = {kind: iter([part for part in self.parts.values() if part.kind == kind]) for kind in get_args(Kind)}
         ordered = []
         for item in output:
             kind = _kind(item)
@@ -143,7 +135,7 @@ class _Draft(Draft):
         if len(ordered) == len(self.parts):
             self.parts = dict(enumerate(ordered))
 
-    def _read_item(self, part: draft.Part, item: Json, done: bool) -> None:
+    def _read_item(self, part: DraftPart, item: Json, done: bool) -> None:
         kind = part.kind
         if part.done:
             return
@@ -166,7 +158,7 @@ class _Draft(Draft):
             )
             self._settle(part, "".join(filter(None, said)))
 
-    def _settle(self, part: draft.Part, whole: str) -> None:
+    def _settle(self, part: DraftPart, whole: str) -> None:
         """The closing copy is the authority, but only what the deltas lacked is news."""
         whole, streamed, part.half = mend(whole), part.text, ""
         if whole.startswith(streamed):
@@ -214,9 +206,6 @@ class OpenAIResponses(Adapter):
 
     @staticmethod
     def _tool(tool: ToolSchema) -> Json:
-        described = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
+        described = {"name": tool.name, "description": tool.description, "parameters": openai_schema(tool.parameters)}
         # Left unsaid, strict is on, and the model must then fill in every optional argument.
         return {"type": "function", **described, "strict": False}
-
-    def _call_id(self, host: str) -> re.Pattern[str]:
-        return re.compile("[A-Za-z0-9_-]{1,64}")

@@ -1,4 +1,4 @@
-"""Fit an output schema to a provider's constrained decoding, where that loses no valid answer."""
+"""Fit a JSON Schema to what a provider takes, losing no valid answer."""
 
 import json
 from collections.abc import Iterator
@@ -13,6 +13,19 @@ _STRICT_KEYWORDS = {
     "multipleOf", "minItems", "maxItems",
 }  # fmt: skip
 _STRICT_FORMATS = {None, "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+# Anthropic compiles a schema to a grammar, and refuses one with more fields of these kinds.
+_MOST_OPTIONAL_FIELDS = 24
+_MOST_UNION_FIELDS = 16
+
+
+def openai_schema(text: str) -> Json:
+    """The schema with `items` on every array. OpenAI refuses an array without, which is how a tuple is written."""
+    schema: Json = json.loads(text)
+    for node in list(_nodes(schema)):
+        if node.get("type") == "array" and "items" not in node:
+            members = node.get("prefixItems")
+            node["items"] = {"anyOf": members} if members and "maxItems" in node else {}
+    return schema
 
 
 @lru_cache(maxsize=256)
@@ -20,7 +33,7 @@ def openai_format(text: str) -> Json:
     """The `json_schema` format of both OpenAI APIs: strict if the schema can be, else as it was given."""
     schema = json.loads(text)
     strict = _is_closed(schema) and all(map(_make_strict, _nodes(schema)))
-    return {"name": "output", "schema": schema if strict else json.loads(text), "strict": strict}
+    return {"name": "output", "schema": schema if strict else openai_schema(text), "strict": strict}
 
 
 @lru_cache(maxsize=256)
@@ -29,25 +42,29 @@ def anthropic_format(text: str) -> Json | None:
     from anthropic import transform_schema
 
     schema = json.loads(text)
-    if not _is_closed(schema) or _is_recursive(schema):
+    if not _is_closed(schema) or _is_recursive(schema) or _is_too_wide(schema):
         return None
     return {"type": "json_schema", "schema": transform_schema(schema)}
 
 
-def _nodes(schema: Any) -> Iterator[Any]:
+def _nodes(schema: Any) -> Iterator[Json]:
+    """The schema and all inside it. One from an MCP server may have anything in place of a keyword's value."""
+    if not isinstance(schema, dict):
+        return
     yield schema
-    if isinstance(schema, dict):
-        inner = [each for name in ("properties", "$defs") for each in schema.get(name, {}).values()]
-        inner += [each for name in ("anyOf", "oneOf", "allOf") for each in schema.get(name, ())]
-        for each in [*inner, schema["items"]] if "items" in schema else inner:
-            yield from _nodes(each)
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            for inner in value.values():
+                yield from _nodes(inner)
+        elif keyword in ("anyOf", "oneOf", "allOf", "items", "prefixItems", "additionalProperties"):
+            for inner in value if isinstance(value, list) else [value]:
+                yield from _nodes(inner)
 
 
 def _is_closed(schema: Json) -> bool:
     """Whether every value has a type, and every object a fixed set of keys."""
     return all(
-        isinstance(node, dict)
-        and node.keys() & {"type", "$ref", "anyOf", "oneOf", "enum", "const"}
+        node.keys() & {"type", "$ref", "anyOf", "oneOf", "enum", "const"}
         and not (node.get("additionalProperties") or node.get("additionalProperties") == {})
         and (node.get("type") != "object" or "properties" in node)
         and (node.get("type") != "array" or "items" in node)
@@ -62,6 +79,15 @@ def _is_recursive(schema: Json) -> bool:
         for name in leaves:
             del waiting[name]
     return bool(waiting)
+
+
+def _is_too_wide(schema: Json) -> bool:
+    optional = unions = 0
+    for node in _nodes(schema):
+        for name, field in node.get("properties", {}).items():
+            optional += name not in node.get("required", ())
+            unions += "anyOf" in field or "oneOf" in field
+    return optional > _MOST_OPTIONAL_FIELDS or unions > _MOST_UNION_FIELDS
 
 
 def _make_strict(node: Json) -> bool:

@@ -19,11 +19,11 @@ _ANY_CREDENTIAL = re.compile(
 _HIDDEN = "[hidden]"
 
 
-def scrub(text: str, request: Any, model: str) -> str:
-    """One short printable line with no value from the headers, query or URL of `request`, an HTTP request."""
+def scrub(text: str, request: Any, key: str | None, model: str) -> str:
+    """One short printable line without the client's key or any value from the HTTP request's headers or URL."""
     forms = {
         form
-        for secret in _secrets(request)
+        for secret in (key, *_secrets(request))
         if secret and secret != model
         for form in (secret, quote(secret), quote(secret, safe=""), quote_plus(secret), json.dumps(secret)[1:-1])
     }

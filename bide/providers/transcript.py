@@ -35,18 +35,19 @@ class Transcript(ABC):
         self._used_ids: set[str] = set()
         self._unanswered: deque[str] = deque()
 
+    def user(self, content: str | list[Part]) -> None:
+        self.write(
+            {"role": "user", "content": content if isinstance(content, str) else [*map(self.part, content)] or ""}
+        )
+
     @abstractmethod
-    def user(self, content: str | list[Part]) -> None: ...
+    def part(self, part: Part) -> Json: ...
 
     @abstractmethod
     def assistant(self, text: str, calls: list[ToolCall], kept: Any) -> None: ...
 
     @abstractmethod
     def result(self, call_id: str, result: ToolResult) -> None: ...
-
-    def ending(self) -> bytes:
-        """What closes the last message."""
-        return b""
 
     def write(self, item: Json) -> None:
         if self.json:
@@ -84,10 +85,10 @@ class Transcripts:
     def __init__(self) -> None:
         self._by_first: dict[int, tuple[ref[Message], Transcript]] = {}
 
-    def wrap(self, head: bytes, messages: Sequence[Message], origin: str, new: Callable[[], Transcript]) -> bytes:
-        """A request body: `head`, which opens an array, then the messages."""
-        if not messages:
-            raise ConfigurationError("The model was given no message to answer.")
+    def wrap(
+        self, head: bytes, messages: Sequence[Message], tail: bytes, origin: str, new: Callable[[], Transcript]
+    ) -> bytes:
+        """A request body, with the messages between `head` and `tail`."""
         known, key = self._by_first, id(messages[0])
         # Taken out while in use, so that neither another thread nor an error can leave half a message in it.
         _, transcript = known.pop(key, (None, None))
@@ -95,14 +96,16 @@ class Transcripts:
             transcript is None
             or transcript.origin != origin
             or len(transcript.written) > len(messages)
+            # A live object has one plain weak reference, so this compares the messages by identity.
             or not all(map(is_, transcript.written, map(ref, messages)))
         ):
             transcript = new()
         for message in messages[len(transcript.written) :]:
             transcript.append(message)
             transcript.written.append(ref(message))
-        comma = b"," if transcript.json and not head.endswith(b"[") else b""
-        body = b"".join((head, comma, transcript.json, transcript.ending(), b"]}"))
+        if not transcript.json:
+            raise ConfigurationError("The model was given no message to answer. Add one with the role 'user'.")
+        body = b"".join((head, transcript.json, tail))
         known[key] = ref(messages[0], lambda _: known.pop(key, None)), transcript
         return body
 
@@ -119,7 +122,8 @@ def slots(text: str, calls: list[ToolCall], layout: list[Json] | None) -> list[S
     start, remaining = 0, iter(calls)
     for entry in layout:
         if "text" in entry:
-            found.append(("text", entry["text"], text[start : (start := start + entry["length"])]))
+            found.append(("text", entry["text"], text[start : start + entry["length"]]))
+            start += entry["length"]
         elif "call" in entry:
             found.append(("call", entry["call"], next(remaining)))
         else:
@@ -147,8 +151,8 @@ def _readable_part(part: Part) -> Part:
         data = payload if header.endswith(";base64") else base64.b64encode(unquote_to_bytes(payload)).decode()
         media_type = header.partition(";")[0] or "text/plain"
         part = part.model_copy(update={"url": None, "data": data, "media_type": media_type})
-    media_type = (part.media_type or "").partition(";")[0].strip().lower()
-    if part.data is not None and re.fullmatch(r"text/.*|application/(.*\+)?(json|xml|yaml)", media_type):
+    media_type = (part.media_type or "").partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
+    if part.data is not None and re.fullmatch(r"text/.*|.*[/+](json|xml|yaml)", media_type):
         text = base64.b64decode(part.data).decode("utf-8-sig", "replace")
         return Text(text=f"[file {part.filename or media_type}]\n{text}")
     kind = Image if media_type.startswith("image/") else type(part)
