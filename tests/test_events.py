@@ -206,13 +206,16 @@ async def test_equal_tokens_arrive_as_they_are_written_and_only_once(site, endpo
 async def test_text_from_a_dropped_attempt_is_taken_back(site, endpoint, agent):
     gate = threading.Event()
     endpoint.script(Says(["The total is 4", gate], then="cut"), "Your total is 52.")
-    run = await (await site.start(agent)).start(agent, "Go", stream=True)
+    engine = await site.start(agent)
+    run = await engine.start(agent, "Go", session="s", stream=True)
     events = []
     async for event in run.events():
         events.append(event)
         gate.set()
     assert types(events)[:2] == ["text", "restart"]
     assert text_of(events) == events[-1].content == "Your total is 52."
+    [turn] = await engine.session("s").prompts()
+    assert [each.content for each in turn.output] == ["Your total is 52."]
     # So it is for a reader who left during the first attempt, and comes back after the end.
     assert types(await listed(run.events(events[0].cursor))) == ["restart", "text", "end"]
     assert types(await listed(run.events())) == ["text", "end"]

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from bide import Agent, Image, LimitExceededError, ProviderError, RunConflictError
-from tests.endpoint import Endpoint, Raw, Says, calls
+from tests.endpoint import Call, Endpoint, Raw, Says, calls
 from tests.site import until
 
 BUSY = Raw(503, "busy", {"retry-after-ms": "1"})
@@ -83,6 +83,24 @@ async def test_a_fallback_takes_over_and_a_model_that_asked_for_a_pause_gets_it(
         result = await (await site.start(agent)).run(agent, "Hi")
     assert (result.content, result.metadata.provider, len(endpoint.requests)) == ("From the spare.", "anthropic", 1)
     assert ["temperature" in each.body for each in (endpoint.requests[0], spare.requests[0])] == [True, False]
+
+
+async def test_a_fallback_on_another_api_accepts_calls_that_the_first_model_botched(site, endpoint):
+    ran = []
+
+    def add(a: int = 0):
+        ran.append(a)
+
+    endpoint.script(Says(calls=[Call("add", '{"a": 1,, }'), Call("add", "[1]")]), BUSY, BUSY)
+    with Endpoint(calls("add", a=2), "2") as spare:
+        agent = Agent("clerk", model=[endpoint.model(), spare.model("anthropic")], tools=[add])
+        result = await (await site.start(agent)).run(agent, "Add")
+
+    assert (result.content, ran, spare.refusals) == ("2", [2], [])
+    _, asked, answered = (message["content"] for message in spare.requests[0].body["messages"])
+    assert [block["input"] for block in asked] == [{}, {}]
+    assert [block["is_error"] for block in answered] == [True, True]
+    assert '{"a": 1,, }' in answered[0]["content"] and "[1]" in answered[1]["content"]
 
 
 async def test_when_every_model_refuses_the_error_names_each(site, endpoint):

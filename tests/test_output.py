@@ -93,6 +93,27 @@ async def test_each_kind_of_type_comes_back_as_an_instance(site, endpoint, api, 
     assert (await engine.get(result.run_id).result()).output == plain
 
 
+@pytest.mark.parametrize("api", APIS)
+async def test_the_same_types_reach_a_tool_as_instances(site, endpoint, api):
+    got = []
+
+    def pack(basket: Basket, items: list[Item], tree: Tree):
+        got.extend([basket, items, tree])
+
+    arguments = {"basket": {"items": [ITEM]}, "items": [ITEM], "tree": TYPES["recursive"][1]}
+    endpoint.script(calls("pack", **arguments), "Packed.")
+    engine = await site.start(Agent("a", model=endpoint.model(api), tools=[pack]))
+    await engine.run("a", "Go")
+
+    assert got == [Basket(items=[Item(**ITEM)]), [Item(**ITEM)], Tree(name="oak", children=[Tree(name="twig")])]
+    schema = endpoint.requests[0].tools["pack"]
+    assert schema["type"] == "object"
+    Draft202012Validator(schema).validate(arguments)
+    hollow = {"basket": {"items": [{"note": None}]}, "items": [{"sku": "tea"}], "tree": {"name": "", "children": [{}]}}
+    lacking = [error.message.split()[0] for error in Draft202012Validator(schema).iter_errors(hollow)]
+    assert lacking == ["'sku'", "'note'", "'name'"]
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("api", APIS)
 async def test_a_bad_reply_is_corrected_and_then_named(site, endpoint, api, mode):

@@ -249,6 +249,23 @@ async def test_reasoning_goes_back_untouched_after_a_pause_and_a_restart(site, e
         assert body["messages"][1]["reasoning_content"] == "It is due."
 
 
+@pytest.mark.parametrize("holder", ["session", "prompts"])
+async def test_reasoning_that_was_cut_off_before_its_answer_is_not_sent_back(site, endpoint, holder):
+    endpoint.script(Says("Hello.", reasoning="A greeting."), Says(reasoning="Cut off", finish="length"), "Done.")
+    engine = await site.start(Agent("clerk", model=endpoint.model("openai")))
+    prompts = []
+    for message in ("Hi", "Think hard", "Go on"):
+        history = {"session": "s"} if holder == "session" else {"prompts": stored(*prompts)}
+        prompts.append((await engine.run("clerk", message, **history)).prompt)
+
+    assert "Cut off" in json.dumps(stored(prompts[1]))
+    items = endpoint.requests[-1].body["input"]
+    assert [each.get("role", "reasoning") for each in items] == ["user", "reasoning", "assistant", "user", "user"]
+    assert items[:3] == endpoint.requests[1].body["input"][:3]
+    assert (items[1]["encrypted_content"], items[1]["summary"][0]["text"]) == ("sealed", "A greeting.")
+    assert items[1]["id"] != items[2]["id"]
+
+
 async def test_a_fallback_gets_the_call_but_not_the_first_endpoints_signature(site, endpoint):
     signature = {"google": {"thought_signature": "only-for-a"}}
     call = {"index": 0, "id": "c1", "function": {"name": "look", "arguments": "{}"}, "extra_content": signature}
