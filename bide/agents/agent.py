@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, get_args
+from typing import Any, Generic, Literal, TypeAlias, get_args
 
 from pydantic import BaseModel
 from typing_extensions import TypeForm, TypeVar
@@ -14,15 +14,16 @@ from bide.agents.middleware import Middleware
 from bide.agents.output import output_spec
 from bide.agents.schemas import Shape
 from bide.agents.signatures import accepts
-from bide.agents.toolkits import Toolkit, flatten, named
+from bide.agents.toolkits import Toolkit, flatten, may_have_prefix, named, prefixed
 from bide.agents.tools import AnyTool, ToolSource, as_tool, check_name
 from bide.core import visibility
-from bide.core.data import digest
 from bide.core.errors import ConfigurationError, UnavailableError
 from bide.core.protocol import FINAL_ANSWER, OutputMode, ToolSpec
 from bide.providers import Model, resolve
 
 OutputT = TypeVar("OutputT", default=None, covariant=True)
+Member: TypeAlias = "AnyTool | Agent[Any]"
+"""What a model can call: a tool, or a subagent."""
 
 # With `| None` in the annotation, mypy would read `output=A | B` as an expression and not as a type.
 _UNTYPED: Any = None
@@ -91,14 +92,13 @@ class Agent(Generic[OutputT]):
         self.middleware, self.item_types = tuple(middleware), tuple(item_types)
         self.workdir = None if workdir is None else Path(workdir).expanduser()
 
-        self.output = output
         self.output_shape = None if output is None else Shape(output, f"The output of agent {name!r}")
         if output_retries == "default":
             output_retries = 0 if output_mode == "prompted" else 2
         retries = self._limit("output_retries", output_retries, 0)
         self.output_spec = output_spec(self.output_shape, output_mode, retries) if self.output_shape else None
 
-        self.tools: dict[str, AnyTool | Agent[Any]] = {}
+        self.tools: dict[str, Member] = {}
         self.sources: list[tuple[str | None, ToolSource]] = []
         """Each with the key that it has in a tool map, which becomes a prefix of its tools' names."""
         self._collect(tools)
@@ -123,23 +123,24 @@ class Agent(Generic[OutputT]):
         own = {str(model): model for model in reversed(self.models)}
         return [own.get(name) or own.get(str(model := resolve(name)), model) for name in names]
 
-    async def all_tools(self) -> dict[str, "AnyTool | Agent[Any]"]:
+    async def all_tools(self) -> dict[str, Member]:
+        """The agent's own, and those that its sources offer now."""
         tools = dict(self.tools)
         for prefix, source in self.sources:
             for name, each in (await source.tools(fresh=True)).items():
-                self._add(tools, _prefixed(prefix, name), each)
+                self._add(tools, prefixed(prefix, name), each)
         return tools
 
-    async def find_tool(self, name: str) -> "AnyTool | Agent[Any] | None":
+    async def find_tool(self, name: str) -> "Member | None":
         """A source that is down holds up only the calls that no other source can take."""
         if name in self.tools:
             return self.tools[name]
         outage = None
         for prefix, source in self.sources:
             try:
-                if not prefix or name.startswith(f"{prefix}_"[:57]):
+                if may_have_prefix(name, prefix):
                     for own, each in (await source.tools(fresh=False)).items():
-                        if _prefixed(prefix, own) == name:
+                        if prefixed(prefix, own) == name:
                             return each
             except UnavailableError as error:
                 outage = error
@@ -170,9 +171,9 @@ class Agent(Generic[OutputT]):
                 self._add(self.tools, made.name if key is None else key, made)
         for name, each in flatten(kits, self.tools):
             self._add(self.tools, name, each)
-        family([self])
+        family([self])  # Refuses two subagents of one name.
 
-    def _add(self, tools: dict[str, "AnyTool | Agent[Any]"], name: str, each: "AnyTool | Agent[Any]") -> None:
+    def _add(self, tools: dict[str, Member], name: str, each: Member) -> None:
         check_name(name, f"A tool of agent {self.name!r}")
         if name in tools or (name == FINAL_ANSWER and self.output_spec and self.output_spec.mode == "tool"):
             raise ConfigurationError(
@@ -189,11 +190,6 @@ class Agent(Generic[OutputT]):
     def _require(self, holds: object, rule: str) -> None:
         if not holds:
             raise ConfigurationError(f"Agent {self.name!r}: {rule}.")
-
-
-def _prefixed(prefix: str | None, name: str) -> str:
-    whole = f"{prefix}_{name}" if prefix else name
-    return whole if len(whole) <= 64 else f"{whole[:57]}_{digest(whole)[:6]}"
 
 
 def family(agents: Iterable[Agent[Any]]) -> dict[str, Agent[Any]]:

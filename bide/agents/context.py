@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, overload
@@ -50,15 +50,15 @@ class ToolInterrupt(BaseException):
 
     def accept(self, answer: Any) -> Any:
         """The answer as the type that was asked for. If it is none, this interrupt is raised again."""
-        if self.answer_shape is None:
-            if answer is True:
-                return True
+        if self.answer_shape:
+            try:
+                return self.answer_shape.parse(answer)
+            except ValidationError as error:
+                self.refusal = explain(error)
+        elif answer is True:
+            return True
+        else:
             self.refusal = "this is now a yes or no."
-            raise self
-        try:
-            return self.answer_shape.parse(answer)
-        except ValidationError as error:
-            self.refusal = explain(error)
         raise self
 
 
@@ -106,9 +106,11 @@ class ToolContext(Generic[DepsT]):
     def ask(self, reason: str, **options: Any) -> Any:
         """Return the answer to this question, or raise `ToolInterrupt` to get one. A rejection ends the call."""
         question = ToolInterrupt(reason, **options)
-        key = question.key if question.key in self.answers else self._reworded.get(question.key, question.key)
-        if self._asked[key] and key != question.key:
-            key = question.key
+        key = question.key
+        # A question that quotes an argument reads differently once its approver has changed that argument.
+        before_edit = self._reworded.get(key, key)
+        if key not in self.answers and not self._asked[before_edit]:
+            key = before_edit
         self._asked[key] += 1
         # The same question twice is two questions: one yes never approves two actions.
         question.key = key if self._asked[key] == 1 else f"{key} #{self._asked[key]}"
@@ -137,7 +139,7 @@ class ToolContext(Generic[DepsT]):
             raise ConfigurationError(f"{kind.__name__}.render() must return some text, or a list of parts.")
         self._items.append(Item(call_id="", type=kind.__name__, data=data, content=content))
 
-    async def _once(self, key: str, fn: Callable[[], Any | Awaitable[Any]]) -> Any:
+    async def _once(self, key: str, fn: Callable[[], Any]) -> Any:
         value = self._kept[key] if key in self._kept else fn()
         return self._keep(key, await value if inspect.isawaitable(value) else value)
 
@@ -147,10 +149,11 @@ class ToolContext(Generic[DepsT]):
 
 
 def as_json(value: Any, what: str) -> Any:
+    """A copy of a user's value in plain JSON types, as it will read once it has been recorded."""
     try:
         plain = json.loads(dump(to_jsonable_python(value)))
     except (ValueError, TypeError, RecursionError) as error:
-        if "id repeated" not in str(error):  # A value that holds itself has no depth to measure.
+        if "depth exceeded" in str(error):  # Any other value may hold itself, and then has no depth to measure.
             check_depth(value, what)
         raise ConfigurationError(f"{what} must be JSON or a pydantic model, not {type(value).__name__}.") from None
     check_depth(plain, what)

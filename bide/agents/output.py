@@ -8,12 +8,14 @@ from pydantic import ValidationError
 from bide.agents.prose import json_in
 from bide.agents.schemas import Shape
 from bide.core.data import clip, dump, explain
+from bide.core.limits import MAX_JSON_DEPTH
 from bide.core.messages import Reply
 from bide.core.protocol import FINAL_ANSWER, OutputMode, OutputSpec
 from bide.core.step import CUT_OFF
 from bide.core.transcript import Conclusion
 
 _REPLY_SHOWN = 2_000
+_DEPTH = f"at most {MAX_JSON_DEPTH} levels deep"
 _WHY_INCOMPLETE = {
     "length": "The reply was cut off at the token limit.",
     "content_filter": "The model or its provider refused to answer.",
@@ -54,24 +56,35 @@ def guidance(spec: OutputSpec) -> str:
 def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
     """The answer in a reply, or what is wrong with it. None if the model is still at work."""
     finals = [call for call in reply.tool_calls if call.name == FINAL_ANSWER and spec.mode == "tool"]
-    written = "\n".join(call.malformed or dump(call.arguments).decode() for call in finals) or reply.content
-
-    def unreadable(problem: str) -> Conclusion:
-        return Conclusion(error="OutputParseError", problem=problem, reply=clip(written, _REPLY_SHOWN))
-
     if reply.finish_reason in CUT_OFF:
-        return unreadable(_WHY_INCOMPLETE[reply.finish_reason])
-    if reply.tool_calls and not finals:
+        conclusion = _unreadable(_WHY_INCOMPLETE[reply.finish_reason])
+    elif reply.tool_calls and not finals:
         return None
-    if spec.mode == "tool" and not finals:
-        return unreadable(f"The reply did not call {FINAL_ANSWER}, and only that call counts as the answer.")
-    if any(call.malformed is not None for call in finals):
-        return unreadable(f"The arguments of {FINAL_ANSWER} were no JSON object.")
-    schema = json.loads(spec.json_schema)
-    candidates = [each for each in [call.arguments for call in finals] or json_in(reply.content) if each != schema]
-    if not candidates:
-        return unreadable("The reply held no complete JSON value." if reply.content.strip() else "The reply was empty.")
+    elif spec.mode == "tool" and not finals:
+        conclusion = _unreadable(f"The reply did not call {FINAL_ANSWER}, and only that call counts as the answer.")
+    elif any(call.malformed is not None for call in finals):
+        conclusion = _unreadable(f"The arguments of {FINAL_ANSWER} must be one JSON object, {_DEPTH}.")
+    elif not finals and not reply.content.strip():
+        conclusion = _unreadable("The reply was empty.")
+    else:
+        conclusion = _choose(spec, shape, [call.arguments for call in finals] or json_in(reply.content))
+    if conclusion.error:
+        written = "\n".join(call.malformed or dump(call.arguments).decode() for call in finals) or reply.content
+        conclusion.reply = clip(written, _REPLY_SHOWN)
+    return conclusion
 
+
+def typed(shape: Shape, conclusion: Conclusion) -> Any:
+    """The output as an instance, on a client that knows its type."""
+    return shape.restore(_as_written(conclusion), conclusion.output)
+
+
+def _choose(spec: OutputSpec, shape: Shape, values: list[Any]) -> Conclusion:
+    """The one answer among a reply's JSON values. Prose may hold others beside it, but every call must fit."""
+    schema = json.loads(spec.json_schema)
+    candidates = [each for each in values if each != schema]  # Some models repeat the schema before they answer.
+    if not candidates:
+        return _unreadable(f"The reply held no complete JSON value that is {_DEPTH}.")
     fitting: list[Conclusion] = []
     complaint = ""
     for candidate in candidates:
@@ -85,17 +98,16 @@ def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
             complaint = explain(error)
         else:
             fitting.append(Conclusion(output=output, source=None if source == output else source))
-    if not fitting or (finals and complaint):
+    if not fitting or (complaint and spec.mode == "tool"):
         problem = f"The answer does not fit the schema: {complaint.rstrip('.')}."
-        return Conclusion(error="OutputValidationError", problem=problem, reply=clip(written, _REPLY_SHOWN))
+        return Conclusion(error="OutputValidationError", problem=problem)
     if any(_as_written(each) != _as_written(fitting[0]) for each in fitting):
-        return unreadable("The reply held several different answers, and only one may be given.")
+        return _unreadable("The reply held several different answers, and only one may be given.")
     return fitting[0]
 
 
-def typed(shape: Shape, conclusion: Conclusion) -> Any:
-    """The output as an instance, on a client that knows its type."""
-    return shape.restore(_as_written(conclusion), conclusion.output)
+def _unreadable(problem: str) -> Conclusion:
+    return Conclusion(error="OutputParseError", problem=problem)
 
 
 def _misses_the_point(spec: OutputSpec, schema: dict[str, Any], candidate: Any) -> str | None:

@@ -74,6 +74,7 @@ def _sorted(value: Any) -> Any:
 
 
 def _pin(raw: Any, now: Any, shown: Any) -> Any:
+    """`raw`, with each default that came out differently `now` spelled out as it was `shown`."""
     if isinstance(raw, dict) and isinstance(now, dict) and isinstance(shown, dict):
         drifted = [name for name in shown if name in now and now[name] != shown[name]]
         return raw | {name: _pin(raw[name], now[name], shown[name]) if name in raw else shown[name] for name in drifted}

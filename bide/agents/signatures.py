@@ -18,17 +18,10 @@ from bide.core.errors import ConfigurationError
 
 
 class Signature:
+    """What a model is told of a function, and how its arguments reach that function."""
+
     def __init__(self, fn: Callable[..., Any]) -> None:
-        if isinstance(fn, type):
-            raise ConfigurationError(
-                f"The class {fn.__name__} is no tool. Pass a function, a bound method or an instance that can be "
-                "called. A type for the answer goes in output=."
-            )
-        if not callable(fn):
-            raise ConfigurationError(
-                f"A value of type {type(fn).__name__} is no tool. "
-                "Pass a function, a @tool, a Toolkit, an Agent or an MCP server."
-            )
+        _check_is_function(fn)
         stack = list(layers(fn))
         own = [each for each in stack if not isinstance(each, functools.partial)]
         self.name: str = getattr(own[0], "__name__", type(own[0]).__name__)
@@ -43,27 +36,14 @@ class Signature:
             self._parameters = _resolved(free[self.lacks_self :], stack[-1])
         except (NameError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             raise no_schema(f"Tool {self.name!r}", error) from None
-        parameters = {each.name: each for each in self._parameters}
         self._contexts = {each.name for each in self._parameters if _is_context(each.annotation)}
 
         # The outermost function's docstring, or failing that a callable instance's.
         docs = (inspect.getdoc(each) for each in sorted(own, key=inspect.isroutine, reverse=True) if each.__doc__)
         self.description, described = _read_docstring(next(docs, None) or "")
-        self._names = [each.name for each in self._parameters if each.name not in self._contexts]
-        # Fields get neutral names, so that a parameter may be called `json`, `schema` or `_from`.
-        fields: Any = {
-            f"p{i}": self._field(parameters[name], described.get(name)) for i, name in enumerate(self._names)
-        }
-        try:
-            model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
-        except PydanticUserError as error:
-            raise no_schema(f"Tool {self.name!r}", error) from None
-        self._shape = Shape(model, f"Tool {self.name!r}")
-        if ToolContext.__name__ in self._shape.schema.get("$defs", ()):
-            raise ConfigurationError(
-                f"Tool {self.name!r} has a ToolContext inside another type, where the model would fill it in. "
-                "Give it a parameter of its own."
-            )
+        for_model = [each for each in self._parameters if each.name not in self._contexts]
+        self._names = [each.name for each in for_model]
+        self._shape = self._shape_of([self._field(each, described.get(each.name)) for each in for_model])
         self.schema = {name: value for name, value in self._shape.schema.items() if name != "title"}
 
     def of_method(self, method: Callable[..., Any]) -> "Signature":
@@ -91,6 +71,21 @@ class Signature:
         values = arguments | dict.fromkeys(self._contexts, ctx)
         by_position = [values.pop(each.name) for each in self._parameters if each.kind is each.POSITIONAL_ONLY]
         return self._fn(*by_position, **values)
+
+    def _shape_of(self, fields: list[tuple[Any, Any]]) -> Shape:
+        what = f"Tool {self.name!r}"
+        # Fields get neutral names, so that a parameter may be called `json`, `schema` or `_from`.
+        by_name: Any = {f"p{i}": field for i, field in enumerate(fields)}
+        try:
+            shape = Shape(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **by_name), what)
+        except PydanticUserError as error:
+            raise no_schema(what, error) from None
+        if ToolContext.__name__ in shape.schema.get("$defs", ()):
+            raise ConfigurationError(
+                f"{what} has a ToolContext inside another type, where the model would fill it in. "
+                "Give it a parameter of its own."
+            )
+        return shape
 
     def _field(self, parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -135,6 +130,19 @@ def accepts(fn: Any, count: int) -> bool:
     except ValueError:  # A built-in that does not say.
         pass
     return True
+
+
+def _check_is_function(fn: Any) -> None:
+    if isinstance(fn, type):
+        raise ConfigurationError(
+            f"The class {fn.__name__} is no tool. Pass a function, a bound method or an instance that can be "
+            "called. A type for the answer goes in output=."
+        )
+    if not callable(fn):
+        raise ConfigurationError(
+            f"A value of type {type(fn).__name__} is no tool. "
+            "Pass a function, a @tool, a Toolkit, an Agent or an MCP server."
+        )
 
 
 def _resolved(parameters: list[inspect.Parameter], fn: Any) -> list[inspect.Parameter]:

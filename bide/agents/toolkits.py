@@ -9,6 +9,9 @@ from bide.agents.tools import AnyTool, as_tool
 from bide.core.data import digest
 from bide.core.errors import ConfigurationError
 
+# Providers take names of 64 characters. A longer one keeps this many, and ends in a digest.
+_KEPT = 57
+
 
 class Toolkit:
     """A named group of tools. `Toolkit("crm", [find_customer])` offers `crmFindCustomer`."""
@@ -30,6 +33,7 @@ class Toolkit:
 
 
 def named(tools: Iterable[Any] | Mapping[str, Any]) -> list[tuple[str | None, Any]]:
+    """Each member of `tools=` with its key, which is None in a list."""
     if isinstance(tools, Mapping):
         return list(tools.items())
     if not isinstance(tools, Iterable) or isinstance(tools, str):
@@ -38,14 +42,30 @@ def named(tools: Iterable[Any] | Mapping[str, Any]) -> list[tuple[str | None, An
 
 
 def flatten(kits: list[tuple[str, Toolkit]], taken: Iterable[str]) -> list[tuple[str, AnyTool]]:
-    """Name the kits' tools. All that would share a name get a suffix from their own ids, so order plays no part."""
+    """Each of the kits' tools, with the name that its kit's id and its own name make."""
     members = [(kit_id, name, each) for kit_id, kit in kits for name, each in kit.tools.items()]
-    wanted = [_camel_case(f"{kit_id} {name}") for kit_id, name, _ in members]
-    uses = Counter([*wanted, *taken])
-    return [
-        (plain if uses[plain] == 1 and 0 < len(plain) <= 64 else f"{plain[:57]}_{digest(kit_id, name)[:6]}", each)
-        for plain, (kit_id, name, each) in zip(wanted, members, strict=True)
-    ]
+    names = distinct([(_camel_case(f"{kit_id} {name}"), (kit_id, name)) for kit_id, name, _ in members], taken)
+    return [(name, each) for name, (_, _, each) in zip(names, members, strict=True)]
+
+
+def distinct(wanted: list[tuple[str, tuple[str, ...]]], taken: Iterable[str] = ()) -> list[str]:
+    """All that would share a name get a suffix from their own ids, so order plays no part."""
+    uses = Counter([*(name for name, _ in wanted), *taken])
+    return [name if uses[name] == 1 and 0 < len(name) <= 64 else _with_digest(name, *ids) for name, ids in wanted]
+
+
+def prefixed(prefix: str | None, name: str) -> str:
+    """The name of a source's tool, under the key that the source has in a tool map."""
+    whole = f"{prefix}_{name}" if prefix else name
+    return whole if len(whole) <= 64 else _with_digest(whole, whole)
+
+
+def may_have_prefix(name: str, prefix: str | None) -> bool:
+    return not prefix or name.startswith(f"{prefix}_"[:_KEPT])
+
+
+def _with_digest(name: str, *ids: str) -> str:
+    return f"{name[:_KEPT]}_{digest(*ids)[:6]}"
 
 
 def _camel_case(text: str) -> str:

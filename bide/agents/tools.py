@@ -19,8 +19,8 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-Verdict = bool | ToolInterrupt | None
-Approval = bool | Callable[[ToolContext, dict[str, Any]], Verdict | Awaitable[Verdict]]
+Hold = bool | ToolInterrupt | None
+Approval = bool | Callable[[ToolContext, dict[str, Any]], Hold | Awaitable[Hold]]
 
 
 class Options(TypedDict, total=False):
@@ -50,22 +50,23 @@ class Policy:
                 f"Tool {tool!r} was given {min(unknown)}=, which is none of {', '.join(Options.__annotations__)}."
             )
         policy = cls(**options)
-        problems = {
-            "approval= must be True, False or a function of (ctx, arguments)": not (
-                isinstance(policy.approval, bool) or accepts(policy.approval, 2)
-            ),
-            'on_unknown= must be "report" or "ask"': policy.on_unknown not in ("report", "ask"),
-            "idempotent= and inline= must be True or False": {type(policy.idempotent), type(policy.inline)} != {bool},
-            "task_queue= must be a queue's name": policy.task_queue is not None
-            and not (isinstance(policy.task_queue, str) and policy.task_queue.strip()),
-            "inline=True runs on the run's own worker, so leave out task_queue=": policy.inline and policy.task_queue,
-            "inline=True may run twice, so leave out idempotent=False": policy.inline
-            and options.get("idempotent") is False,
-            "timeout= must be above zero, or None": seconds(policy.timeout, f"The timeout of tool {tool!r}") == 0,
-        }
-        for problem, applies in problems.items():
-            if applies:
-                raise ConfigurationError(f"Tool {tool!r}: {problem}.")
+
+        def require(holds: object, rule: str) -> None:
+            if not holds:
+                raise ConfigurationError(f"Tool {tool!r}: {rule}.")
+
+        approval, queue = policy.approval, policy.task_queue
+        require(
+            isinstance(approval, bool) or accepts(approval, 2),
+            "approval= must be True, False or a function of (ctx, arguments)",
+        )
+        require(policy.on_unknown in ("report", "ask"), 'on_unknown= must be "report" or "ask"')
+        require(type(policy.idempotent) is type(policy.inline) is bool, "idempotent= and inline= must be True or False")
+        require(queue is None or (isinstance(queue, str) and queue.strip()), "task_queue= must be a queue's name")
+        require(seconds(policy.timeout, f"The timeout of tool {tool!r}") != 0, "timeout= must be above zero, or None")
+        if policy.inline:
+            require(queue is None, "inline=True runs on the run's own worker, so leave out task_queue=")
+            require(options.get("idempotent", True), "inline=True may run twice, so leave out idempotent=False")
         return policy
 
     @property

@@ -21,8 +21,7 @@ _CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 def current_trace() -> str | None:
     """The W3C traceparent of the current span."""
-    # A process that has not imported OpenTelemetry has set up no tracing, and should pay nothing for it.
-    if "opentelemetry.trace" not in sys.modules:
+    if not _may_trace():
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -33,7 +32,7 @@ def current_trace() -> str | None:
 
 def open_trace(parent: str | None, agent: str, run_id: str, session: str | None) -> str | None:
     """Emit a run's `invoke_agent` span. It ends at once, since no process may live as long as the run."""
-    if "opentelemetry.trace" not in sys.modules:
+    if not _may_trace():
         return parent
     attributes = {"gen_ai.agent.name": agent, "gen_ai.conversation.id": session or run_id, "bide.run.id": run_id}
     with _span(parent, "invoke_agent", agent, attributes):
@@ -42,20 +41,38 @@ def open_trace(parent: str | None, agent: str, run_id: str, session: str | None)
 
 def traced(trace: str | None, call_id: str = "") -> list[Middleware]:
     """Middleware that makes a span of each call, under the run's."""
-    return [partial(_trace_call, trace, call_id)] if trace and "opentelemetry.trace" in sys.modules else []
+    return [partial(_trace_call, trace, call_id)] if trace and _may_trace() else []
+
+
+def _may_trace() -> bool:
+    """A process that has not imported OpenTelemetry has set up no tracing, and should pay nothing for it."""
+    return "opentelemetry.trace" in sys.modules
 
 
 async def _trace_call(trace: str, call_id: str, call: ModelCall | ToolUse, following: Next) -> Any:
     capture = os.environ.get(_CONTENT, "").strip().lower() in ("true", "span_only", "span_and_event")
     if isinstance(call, ToolUse):
-        attributes = {"gen_ai.agent.name": call.agent, "gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call_id}
-        with _span(trace, "execute_tool", call.name, attributes | {"gen_ai.tool.type": "function"}) as span:
-            if capture:
-                span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
-            result = await following(call)
-            if capture:
-                span.set_attribute("gen_ai.tool.call.result", _json(result))
-            return result
+        return await _trace_tool(trace, call_id, call, following, capture)
+    return await _trace_model(trace, call, following, capture)
+
+
+async def _trace_tool(trace: str, call_id: str, call: ToolUse, following: Next, capture: bool) -> Any:
+    attributes = {
+        "gen_ai.agent.name": call.agent,
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.call.id": call_id,
+        "gen_ai.tool.type": "function",
+    }
+    with _span(trace, "execute_tool", call.name, attributes) as span:
+        if capture:
+            span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
+        result = await following(call)
+        if capture:
+            span.set_attribute("gen_ai.tool.call.result", _json(result))
+        return result
+
+
+async def _trace_model(trace: str, call: ModelCall, following: Next, capture: bool) -> Any:
     attributes = {
         "gen_ai.agent.name": call.agent,
         "gen_ai.provider.name": call.model.provider.removesuffix("-chat"),
