@@ -4,6 +4,7 @@ import pytest
 
 from bide import Agent, ConfigurationError, InvalidAnswerError, LimitExceededError, ToolContext, tool
 from tests.endpoint import Call, Says, calls
+from tests.site import listed
 
 MB = 1_000_000
 
@@ -26,6 +27,25 @@ async def test_a_20_mb_message_result_and_answer_each_arrive_whole(site, endpoin
     assert len((await run.result()).content) == 20 * MB
     assert entries == [20 * MB]
     assert [len(text) for _, text in endpoint.requests[-1].transcript] == [20 * MB, len("export()"), 20 * MB]
+
+
+async def test_a_client_without_the_store_can_start_a_run_whose_tool_returns_5_mb(site, endpoint):
+    entries = []
+
+    def export() -> str:
+        entries.append(1)
+        return "r" * 5 * MB
+
+    endpoint.script(calls("export"), "Exported.")
+    engine = await site.start(Agent("clerk", model=endpoint.model(), tools=[export]))
+    run = await (await site.start(store=None)).start("clerk", "Go")
+    for reading in (run.result, run.wait, lambda: listed(run.events())):
+        with pytest.raises(ConfigurationError, match="BIDE_STORE"):
+            await reading()
+
+    result = await engine.get(run.id).result()
+    assert (result.content, entries, (await run.state()).status) == ("Exported.", [1], "completed")
+    assert endpoint.requests[-1].results == [result.tool_results[0].content] == ["r" * 5 * MB]
 
 
 async def test_a_client_without_the_store_is_told_and_sends_nothing(site, endpoint, tmp_path):

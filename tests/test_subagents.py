@@ -66,6 +66,35 @@ async def test_two_calls_of_one_subagent_each_get_their_own_answer(site, endpoin
     await site.replay()
 
 
+async def test_two_held_calls_of_one_subagent_are_answered_in_reverse_and_each_reaches_its_own(site, endpoint, agent):
+    signed = []
+
+    @tool(approval=True)
+    def sign(paper: str) -> str:
+        signed.append(paper)
+        return f"signed the {paper}"
+
+    both = Says(calls=[Call("clerk", {"message": "lease"}), Call("clerk", {"message": "will"})])
+    endpoint.script(
+        by_agent(
+            boss=[both, None, "Done."],
+            clerk=lambda r: r.results[0] if r.results else calls("sign", paper=r.transcript[0][1]),
+        )
+    )
+    boss = agent("boss", agent("clerk", sign))
+    run = await (await site.start(boss)).start(boss, "Go")
+    lease, will = sorted((await run.wait()).interrupts, key=lambda each: each.arguments["paper"])
+    assert (lease.run_id, will.run_id, signed) == (run.id, run.id, [])
+
+    await run.resume(will.id)
+    await until(lambda: signed)
+    assert (signed, (await run.wait()).interrupts) == (["will"], [lease])
+    await run.resume(lease.id, arguments={"paper": "new lease"})
+    first, second = (await run.result()).tool_results
+    assert first.content.endswith("signed the new lease")
+    assert (second.content, signed) == ("signed the will", ["will", "new lease"])
+
+
 async def test_cancelling_the_root_stops_every_level_and_empties_the_inbox(site, endpoint, agent):
     entries = []
 
