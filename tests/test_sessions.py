@@ -51,6 +51,11 @@ async def said(engine):
     return [prompt.content[0].text for prompt in await engine.session("s").prompts()]
 
 
+async def start_at_once(engines, **options):
+    starts = (engines[n % 2].start("clerk", f"Turn {n}", session="s", **options) for n in range(6))
+    return await asyncio.gather(*starts, return_exceptions=True)
+
+
 @both_stores
 async def test_a_conversation_outlives_its_worker_until_it_is_deleted(site, store, clerk, endpoint):
     async with site.engine(clerk) as engine:
@@ -71,18 +76,38 @@ async def test_a_conversation_outlives_its_worker_until_it_is_deleted(site, stor
 
 
 @both_stores
-async def test_of_many_starts_at_once_one_writes_and_the_rest_learn_which(site, store, clerk, endpoint):
+@pytest.mark.parametrize("earlier", [[], ["Pay"]], ids=["new", "after a terminate"])
+async def test_of_many_starts_at_once_one_writes_and_the_rest_learn_which(site, store, clerk, endpoint, earlier):
+    engines = [await site.start(clerk), await site.start()]
+    for message in earlier:
+        paused = await engines[0].run(clerk, message, session="s")
+        refusals = await start_at_once(engines)
+        assert all(type(each) is RunSuspendedError and paused.run_id in str(each) for each in refusals)
+        await site.client.get_workflow_handle(paused.run_id).terminate()
     gate = threading.Event()
     endpoint.script(Says([gate, "Done."]))
-    engines = [await site.start(clerk), await site.start()]
-    starts = (engines[n % 2].start("clerk", f"Turn {n}", session="s") for n in range(6))
-    outcomes = await asyncio.gather(*starts, return_exceptions=True)
+    outcomes = await start_at_once(engines)
     [run] = [each for each in outcomes if not isinstance(each, Exception)]
     gate.set()
     await run.result()
 
     assert all(type(each) is SessionBusyError and run.id in str(each) for each in outcomes if each is not run)
-    assert await said(engines[1]) == [f"Turn {outcomes.index(run)}"]
+    assert await said(engines[1]) == [*earlier, f"Turn {outcomes.index(run)}"]
+
+
+@both_stores
+async def test_turns_that_queue_at_once_behind_a_parked_run_follow_when_it_is_terminated(site, store, clerk, endpoint):
+    engines = [await site.start(clerk), await site.start()]
+    paused = await engines[0].run(clerk, "Pay", session="s")
+    runs = await start_at_once(engines, if_busy="queue")
+    assert len(endpoint.requests) == 1
+    await site.client.get_workflow_handle(paused.run_id).terminate()
+    results = await asyncio.gather(*(run.result() for run in runs))
+
+    first, *turns = await said(engines[1])
+    assert (first, sorted(turns)) == ("Pay", [f"Turn {n}" for n in range(6)])
+    whole = max((each.messages for each in results), key=len)
+    assert [each.content for each in whole[3:]] == [text for turn in turns for text in (turn, f"Re: {turn}")]
 
 
 @both_stores

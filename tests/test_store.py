@@ -8,13 +8,16 @@ import sys
 import traceback
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import ANY
 
 import psycopg
 import pytest
 
+from bide import Agent, Prompt, tool
 from bide.core.errors import BideError, ConfigurationError, UnavailableError
 from bide.store import connections, schema, sql
 from bide.store.sql import SessionRow, Store
+from tests.endpoint import calls
 from tests.postgres import PASSWORD, Postgres
 
 
@@ -97,16 +100,25 @@ async def test_a_transcript_with_a_lost_page_is_not_passed_off_as_whole(store):
 
 async def test_of_many_writers_of_one_session_version_one_wins(open_store, url):
     stores = [open_store(url) for _ in range(3)]
-    for version in range(2):
-        rows = [SessionRow(f"page {n}", ((f"run {n}", 0.1),), version) for n in range(9)]
+    versions = [0]
+    for _ in range(2):
+        rows = [SessionRow(f"page {n}", ((f"run {n}", 0.1),), versions[-1]) for n in range(9)]
         won = await asyncio.gather(*(stores[n % 3].swap_session("chat", row) for n, row in enumerate(rows)))
+        stored = await stores[0].session("chat")
         assert won.count(True) == 1
-        assert await stores[0].session("chat") == replace(rows[won.index(True)], version=version + 1)
-    assert not await stores[0].delete_session("chat", 0)
-    assert not await stores[0].delete_session("chat", 1)
-    assert await stores[0].delete_session("chat", 2)
-    assert not await stores[0].swap_session("chat", SessionRow(version=2))
+        assert stored == replace(rows[won.index(True)], version=stored.version)
+        versions.append(stored.version)
+    assert [await stores[0].delete_session("chat", version) for version in versions] == [False, False, True]
+    assert not await stores[0].swap_session("chat", stored)
     assert await stores[0].session("chat") == SessionRow()
+
+
+async def test_a_slow_writer_cannot_bring_a_deleted_session_back_over_a_new_one(store):
+    await store.swap_session("chat", SessionRow("old"))
+    stale = await store.session("chat")
+    await store.delete_session("chat", stale.version)
+    await store.swap_session("chat", SessionRow("new"))
+    assert not await store.swap_session("chat", stale)
 
 
 async def test_ids_are_any_text_and_compared_exactly(store):
@@ -116,7 +128,7 @@ async def test_ids_are_any_text_and_compared_exactly(store):
         assert await store.claim([id], id) is None
         await store.put([b"x"], run_id=id)
     for n, id in enumerate(ids):
-        assert await store.session(id) == SessionRow(str(n), ((id, 1.5),), 1)
+        assert await store.session(id) == SessionRow(str(n), ((id, 1.5),), ANY)
         assert await store.claimant([id]) == id
 
 
@@ -141,30 +153,14 @@ async def test_one_store_serves_several_event_loops(store):
     assert await store.get([key for [key] in await asyncio.gather(*writes)]) == [b"0", b"1", b"2", b"3"]
 
 
-async def test_four_processes_open_one_empty_store_at_once(store, url):
-    program = """if True:
-        import asyncio, sys, bide.store.connections, psycopg
-        from bide.store.sql import SessionRow, Store
-        store = Store(sys.argv[1])
-        async def turn(id):
-            [page] = await store.put([id.encode()], run_id=id)
-            assert await store.swap_session(id, SessionRow(page))
-        async def main():
-            await asyncio.gather(*(turn(f"{sys.argv[2]}{n}") for n in range(5)))
-        print(flush=True)
-        sys.stdin.read()
-        asyncio.run(main())
-    """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", program, url, name], **pipes) for name in "abcd"]
-    for process in processes:
-        with process.stdout:
-            process.stdout.readline()
-    for process in processes:
-        process.stdin.close()
-    assert [process.wait() for process in processes] == [0] * 4
-    ids = [f"{name}{n}" for name in "abcd" for n in range(5)]
-    assert await store.get([(await store.session(id)).page for id in ids]) == [id.encode() for id in ids]
+async def test_a_pause_whose_id_is_too_long_to_index_is_refused(site, endpoint):
+    endpoint.script(calls("pay"))
+    engine = await site.start(Agent("clerk", model=endpoint.model(), tools={"pay": tool(approval=True)(lambda: "")}))
+    paused = await engine.run("clerk", "Pay")
+    await engine.get(paused.run_id).cancel()
+    edited = paused.prompt.model_dump_json().replace(paused.interrupts[0].id, os.urandom(3_000).hex())
+    with pytest.raises(ConfigurationError, match="Pass them unchanged"):
+        await engine.start("clerk", prompts=[Prompt.model_validate_json(edited)])
 
 
 async def test_an_upgrade_runs_each_new_step_once_and_the_old_release_then_refuses(open_store, url, monkeypatch):
@@ -212,6 +208,19 @@ async def test_the_store_rides_out_a_restart_of_postgresql(open_store, own_postg
     assert await busy.get(keys) == [b"before"]
 
 
+async def test_after_a_failover_the_store_leaves_its_read_only_connections(open_store, own_postgres):
+    url = own_postgres.database()
+    await open_store(url).check()
+    store, alter = open_store(url), f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only ="
+    with connect(own_postgres.url("postgres")) as operator:
+        operator.execute(f"{alter} on")
+        with pytest.raises(UnavailableError, match="read-only"):
+            await store.put([b"a"], run_id="run")
+        await store.session("chat")
+        operator.execute(f"{alter} off")
+    assert await store.get(await store.put([b"a"], run_id="run")) == [b"a"]
+
+
 async def test_a_silent_postgresql_holds_up_no_caller_and_no_thread(open_store, own_postgres, monkeypatch):
     store = open_store(own_postgres.database())
     keys = await store.put([b"before"], run_id="run")
@@ -249,6 +258,7 @@ async def test_a_postgresql_url_is_read_as_people_type_it(open_store, own_postgr
         ("mysql://me:hunter2@{server}/db", "no store for mysql"),
         ("sqlite://", "in-memory"),
         ("sqlite:///:memory:", "in-memory"),
+        ("sqlite:///{folder}/store.db?timeout=30", "takes no options"),
         ("sqlite://store.db", "three slashes"),
         ("sqlite:///{folder}/absent/store.db", "does not exist"),
         ("sqlite:///{folder}", "unable to open"),

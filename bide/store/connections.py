@@ -20,10 +20,11 @@ from bide.store.url import ENCODE, NO_DRIVER, Location
 T = TypeVar("T")
 
 LOCK_WAIT = 4
+_READ_ONLY = "25006"
 # libpq gives no error code for a refused login.
-WRONG_SETTING = re.compile(
+_WRONG_SETTING = re.compile(
     "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied for|no schema has been"
-    "|invalid .*value|bad value for|not a database|unable to open database|readonly database"
+    "|no such (database|user)|invalid .*value|bad value for|not a database|unable to open database|readonly database"
 )
 
 
@@ -44,6 +45,7 @@ class Connections:
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
         )
+        sa.event.listen(self._engine, "handle_error", _leave_standby)
 
     def run(self, work: Callable[[Queries], T], *, write: bool, abandoned: threading.Event) -> T:
         """Do the work, in one transaction if it writes. `hang_up(abandoned)` ends it early."""
@@ -104,11 +106,17 @@ class Connections:
         cause = str(error.orig).strip().partition("\n")[0].rstrip(".")
         name = self._location.name
         # Once the store has worked, such an error is more likely a passing one, as when a password is rotated.
-        if not self._migrated and WRONG_SETTING.search(cause):
+        if not self._migrated and _WRONG_SETTING.search(cause):
             return ConfigurationError(f"The store {name} cannot be used: {cause}. Correct store= or BIDE_STORE.")
         return UnavailableError(
             f"The store {name} is unavailable: {cause}. Check the database, and store= or BIDE_STORE."
         )
+
+
+def _leave_standby(failed: sa.engine.ExceptionContext) -> None:
+    """After a failover, connections to the old primary may live on, read-only. Only new ones reach its successor."""
+    if getattr(failed.original_exception, "sqlstate", None) == _READ_ONLY:
+        failed.is_disconnect = True
 
 
 def _begin(connection: sa.Connection) -> None:

@@ -76,7 +76,9 @@ class Pages:
         parents = dict(zip(keys, [None, *keys], strict=False))
         for key, payload in zip(missing, await self._codec.decode(payloads) if self._codec else payloads, strict=True):
             if payload.metadata.get("encoding") != b"json/plain":
-                raise ConfigurationError("This conversation is encrypted. Pass the codec= that the workers use.")
+                raise ConfigurationError(
+                    "This conversation is encrypted. Pass the codec= (for the command line, --codec) of the workers."
+                )
             links[key] = self._remember(key, parents[key], Page.model_validate_json(payload.data), len(payload.data))
         return [links[key] for key in keys]
 

@@ -1,5 +1,6 @@
 """The store's SQL. Statements are built once, since building one costs more than running it."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,10 @@ PUT = {
     .on_conflict_do_update(index_elements=["key"], set_={"written_at": NOW[name]})
     for name, insert in INSERT.items()
 }
+# Counted, since RETURNING needs SQLite 3.35, which is newer than what some supported Linux releases have.
 ADD_SESSION = {
-    name: insert(sessions).on_conflict_do_nothing().returning(sessions.c.version) for name, insert in INSERT.items()
+    name: insert(sessions).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    for name, insert in INSERT.items()
 }
 ADD_CLAIM = {name: insert(claims).on_conflict_do_nothing() for name, insert in INSERT.items()}
 
@@ -79,9 +82,10 @@ class Queries:
         return self._run(SESSION, {"session": id}).first()
 
     def swap_session(self, id: str, page: str | None, queue: str, version: int) -> bool:
-        row = {"page": page, "queue": queue, "version": version + 1}
+        # Random, since a count would start over when a session is deleted, and let a stale writer match it again.
+        row = {"page": page, "queue": queue, "version": 1 + secrets.randbits(62)}
         if version == 0:
-            return self._run(ADD_SESSION[self._dialect], row | {"id": id}).first() is not None
+            return self._run(ADD_SESSION[self._dialect], row | {"id": id}).rowcount == 1
         return self._run(SWAP_SESSION, row | {"session": id, "read": version}).rowcount == 1
 
     def delete_session(self, id: str, version: int) -> bool:

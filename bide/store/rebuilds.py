@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 from temporalio.client import Client
 
-from bide.core.errors import InterruptNotPendingError, RunNotFoundError, RunSuspendedError
+from bide.core.errors import ConfigurationError, InterruptNotPendingError, RunNotFoundError, RunSuspendedError
 from bide.store.history import History
+
+# PostgreSQL refuses to index a key of over 2.7 KB, and would be asked again for ever.
+_LONGEST_ID = 500
 
 
 async def check_original(client: Client, run_id: str, interrupt_ids: Sequence[str]) -> None:
     """Raise unless the run that asked has ended, or been forgotten, with these interrupts unanswered."""
+    if any(len(each) > _LONGEST_ID for each in interrupt_ids):
+        raise ConfigurationError("An interrupt's id in these prompts is none that bide gave. Pass them unchanged.")
     try:
         record = await History(client, run_id).record()
     except RunNotFoundError:

@@ -124,7 +124,7 @@ class Store:
         return SessionRow(page, tuple((run_id, at) for run_id, at in json.loads(queue)), version)
 
     async def swap_session(self, id: str, row: SessionRow) -> bool:
-        """Store `row` as the next version, unless the session is no longer at `row.version`."""
+        """Store `row` under a new version, unless the session is no longer at `row.version`."""
         queue = json.dumps(row.queue)
         return await self.run(lambda sql: sql.swap_session(id, row.page, queue, row.version), write=True)
 
