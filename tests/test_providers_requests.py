@@ -127,11 +127,11 @@ async def test_rich_conversation_fits_the_sdks_own_request_type(server, api):
     )
     model, question = server.model(api), UserMessage(content=parts)
     params = {"temperature": 0.5, "top_p": 0.9, "max_tokens": 99, "stop_sequences": ["END"]}
-    settings = {"instructions": "Be brief.", "tools": TOOLS, "params": params}
+    schema = json.dumps(Trip.model_json_schema())
+    settings = {"instructions": "Be brief.", "tools": TOOLS, "params": params, "output_schema": schema}
     reply, first, second = answered(await ask(model, question, **settings))
     failed = second.model_copy(update={"status": "rejected"})
-    schema = json.dumps(Trip.model_json_schema())
-    await ask(model, question, reply, first, failed, HELLO, HELLO, output_schema=schema, **settings)
+    await ask(model, question, reply, first, failed, HELLO, HELLO, **settings)
 
     body = server.requests[-1].body
     assert "Two cities" in json.dumps(body)
@@ -196,6 +196,7 @@ async def test_reasoning_goes_back_only_to_the_setting_that_made_it(server, api)
     assert await carries_reasoning(server.model(api, api_key="a-rotated-key", default_query={"key": "other"}))
     assert not await carries_reasoning(model, instructions="New")
     assert not await carries_reasoning(model, tools=[])
+    assert not await carries_reasoning(model, output_schema=json.dumps(Tally.model_json_schema()))
     assert not await carries_reasoning(server.model(api, "other"))
     with Endpoint("Fine") as other:
         assert not await carries_reasoning(other.model(api), other)

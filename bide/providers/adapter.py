@@ -84,7 +84,9 @@ class Adapter(Model):
     async def _call(self, request: ModelRequest, listener: Listener | None, stream: bool) -> Reply:
         client = await self._connections.client()
         url = client.base_url
-        tools, origin = _setting(type(self), self.id, url.netloc, url.path, request.instructions, tuple(request.tools))
+        # An output schema may become part of the instructions, to which Anthropic binds reasoning.
+        instructions = request.instructions + (request.output_schema or "")
+        tools, origin = _setting(type(self), self.id, url.netloc, url.path, instructions, tuple(request.tools))
         body = self._body(request, tools, origin, url.host, stream)
         exchange = Exchange(self._draft(listener is not None), listener, self.stall_timeout)
         try:
@@ -117,14 +119,12 @@ class Adapter(Model):
             if not tools:
                 # Servers refuse these two in a request that has no tools.
                 fields.update(tool_choice=None, parallel_tool_calls=None)
-            open_object = dump({name: value for name, value in fields.items() if value is not None})[:-1]
+            # The body is spliced from bytes, since the tools and the earlier messages are already JSON.
+            head = dump({name: value for name, value in fields.items() if value is not None}).removesuffix(b"}")
+            head += b'%b,"%b":[%b' % (tools, self._messages_field.encode(), self._opening(request.instructions))
+            tail = self._closing(request) + b"]}"
             return self._transcripts.wrap(
-                b'%b%b,"%b":[%b'
-                % (open_object, tools, self._messages_field.encode(), self._opening(request.instructions)),
-                request.messages,
-                self._closing(request) + b"]}",
-                origin,
-                lambda: self._transcript(origin, self._call_id(host)),
+                head, request.messages, tail, origin, lambda: self._transcript(origin, self._call_id(host))
             )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = type(error).__name__

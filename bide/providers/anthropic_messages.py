@@ -65,7 +65,7 @@ class _Transcript(Transcript):
         else:
             self.json += b'%b{"role":"%b","content":[' % (b"}]}," if self._role else b"", role)
         self._role = role
-        self.json += dump(block)[:-1]
+        self.json += dump(block).removesuffix(b"}")
 
 
 class _Draft(Draft):
@@ -189,7 +189,7 @@ class AnthropicMessages(Adapter):
     def _closing(self, request: ModelRequest) -> bytes:
         # On the last block, because Bedrock and Vertex refuse the top-level field that means the same.
         mark = _cache_mark(request)
-        return b",%b]}" % dump(mark)[1:] if mark else b"}]}"
+        return (b"," + dump(mark).removeprefix(b"{") if mark else b"}") + b"]}"
 
     @staticmethod
     def _tool(tool: ToolSchema) -> Json:
