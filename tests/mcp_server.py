@@ -13,6 +13,9 @@ from pathlib import Path
 
 TOKEN = "made-up-mcp-token-123"
 PIXEL = base64.b64encode(b"\x89PNG\r\n\x1a\n made up").decode()
+TOOLS = ["pay", "pid", "missing", "refuse", "sign_in", "crash", "ask", "in_rounds", "die", "hang", "gate", "leak"]
+TOOLS += ["echo", "big", "key", "where"]
+CURSORS = [None, "", "third", "fourth"]
 AMOUNT = {"type": "object", "properties": {"amount": {"type": "integer"}}, "required": ["amount"]}
 
 
@@ -25,9 +28,10 @@ def text(words, **more):
     return {"content": [{"type": "text", "text": words}], **more}
 
 
-async def answer(name, arguments, meta):
+async def answer(params):
     from mcp.shared.exceptions import MCPError
 
+    name, arguments = params.name, params.arguments
     note(name)
     match name:
         case "pay":
@@ -38,6 +42,17 @@ async def answer(name, arguments, meta):
             raise MCPError(-32602, "no such city")
         case "crash":
             raise MCPError(-32603, "the ledger broke")
+        case "sign_in":
+            raise MCPError(-32042, "sign in first")
+        case "ask":
+            question = {"mode": "form", "message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+            return {"inputRequests": {"sure": {"method": "elicitation/create", "params": question}}}
+        case "in_rounds" if not params.request_state:
+            return {"requestState": "begun"}
+        case "in_rounds" if arguments["fail"]:
+            raise MCPError(-32602, "the state has expired")
+        case "in_rounds":
+            return text("second round")
         case "die":
             os._exit(1)
         case "hang":
@@ -56,7 +71,7 @@ async def answer(name, arguments, meta):
         case "big":
             return text("x" * 2_000_000)
         case "key":
-            return text(meta["bide/idempotencyKey"])
+            return text(params.meta["bide/idempotencyKey"])
         case "where":
             return text(json.dumps([os.getcwd(), os.environ.get("REGION"), os.environ.get("WORKER_SECRET")]))
     return text(str(os.getpid()))
@@ -67,32 +82,18 @@ def build():
     from mcp.server import Server
 
     async def list_tools(ctx, params):
-        names = [
-            "pay",
-            "pid",
-            "missing",
-            "refuse",
-            "crash",
-            "die",
-            "hang",
-            "gate",
-            "leak",
-            "echo",
-            "big",
-            "key",
-            "where",
-        ]
-        names += ["extra"] * Path(os.environ["TEST_NOTES"]).with_name("extra").exists()
+        names = TOOLS + ["extra"] * Path(os.environ["TEST_NOTES"]).with_name("extra").exists()
         hints = types.ToolAnnotations(read_only_hint=True, idempotent_hint=True, destructive_hint=False)
-        first = int(params.cursor or 0) if params else 0
+        page = CURSORS.index(params and params.cursor)
         tools = [
             types.Tool(name=name, input_schema=AMOUNT if name == "pay" else {"type": "object"}, annotations=hints)
-            for name in names[first : first + 5]
+            for name in names[5 * page : 5 * page + 5]
         ]
-        return types.ListToolsResult(tools=tools, next_cursor=str(first + 5) if names[first + 5 :] else None)
+        return types.ListToolsResult(tools=tools, next_cursor=[*CURSORS, None][page + 1])
 
     async def call_tool(ctx, params):
-        return types.CallToolResult.model_validate(await answer(params.name, params.arguments, params.meta))
+        result = await answer(params)
+        return (types.CallToolResult if "content" in result else types.InputRequiredResult).model_validate(result)
 
     return Server("shop", on_list_tools=list_tools, on_call_tool=call_tool)
 

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -12,10 +13,11 @@ import pytest
 
 from bide import Agent, BideError, ConfigurationError, RunCancelledError, UnavailableError
 from bide.mcp import MCPServer
+from bide.store.history import History
 from bide.worker.devserver import free_port
 from tests.endpoint import Call, Says, calls
 from tests.mcp_old_server import serve_http
-from tests.mcp_server import PIXEL, TOKEN
+from tests.mcp_server import PIXEL, TOKEN, TOOLS
 from tests.site import ROOT, listed, until
 
 OLD_SERVER = str(ROOT / "tests" / "mcp_old_server.py")
@@ -89,7 +91,7 @@ async def test_an_agent_uses_the_tools_of_a_server_over_one_connection(site, end
     engine = await site.start(clerk(endpoint, shop.server()))
     first = await use(engine, endpoint, "pid")
     offered = endpoint.requests[0].tools
-    assert len(offered) == 13  # From three pages.
+    assert list(offered) == TOOLS
     assert offered["pid"] == {"type": "object", "properties": {}}
 
     cases = [
@@ -97,7 +99,11 @@ async def test_an_agent_uses_the_tools_of_a_server_over_one_connection(site, end
         (Call("pay", {"amount": "five"}), "error", "amount: 'five' is not of type 'integer'"),
         (Call("missing"), "error", "page not found"),
         (Call("refuse"), "error", "no such city"),
+        (Call("sign_in"), "error", "sign in first"),
         (Call("crash"), "unknown", "the ledger broke"),
+        (Call("ask"), "unknown", "Elicitation not supported"),
+        (Call("in_rounds", {"fail": False}), "ok", "second round"),
+        (Call("in_rounds", {"fail": True}), "unknown", "the state has expired"),
         (Call("big"), "ok", "x" * 2_000_000),
         (Call("pid"), "ok", first.content),
     ]
@@ -105,7 +111,8 @@ async def test_an_agent_uses_the_tools_of_a_server_over_one_connection(site, end
     results = (await engine.run("clerk", "Go")).tool_results
     for result, (_, status, content) in zip(results, cases, strict=True):
         assert (result.status, content in result.content) == (status, True), result.content[:300]
-    assert sorted(site.notes) == ["big", "crash", "missing", "pay", "pid", "pid", "refuse"]
+    once = dict.fromkeys(["pay", "missing", "refuse", "sign_in", "crash", "ask", "big"], 1)
+    assert Counter(site.notes) == {**once, "pid": 2, "in_rounds": 4}
 
 
 async def test_a_server_that_dies_mid_call_gives_an_unknown_outcome_and_one_that_died_before_does_not(
@@ -140,6 +147,11 @@ async def test_a_call_that_never_returns_is_ended_by_its_timeout_or_by_cancel(si
         await run.result()
     assert raised.value.messages[-1].status == "unknown"
     await until(lambda: "hang was cancelled" in site.notes)
+
+    # What ended `gate` after its own second would have ended `hang`, which was given no timeout, after this.
+    history = History(engine.client, run.id)
+    pinned = await history.pinned(await history.latest())
+    assert (pinned.tools["gate"].timeout, pinned.tools["hang"].timeout) == (1, 300)
 
 
 async def test_credentials_are_recorded_nowhere_even_when_the_server_repeats_them(site, endpoint, shop):
@@ -292,6 +304,13 @@ async def test_names_and_schemas_that_providers_refuse_are_made_valid(site, endp
     assert (await use(engine, endpoint, "docs_odd", s="é")).status == "ok"
 
 
+async def test_an_older_server_works_with_its_habits(site, endpoint):
+    engine = await site.start(clerk(endpoint, old_server({"echo": {"type": "object"}}, {"EXIT_IF_PROBED": 1})))
+    assert (await use(engine, endpoint, "echo", result={"structuredContent": {"n": 1}})).content == '{"n":1}'
+    assert (await use(engine, endpoint, "echo", result={"content": [{"type": "hologram"}]})).status == "unknown"
+    assert len(old_servers_running()) == 1
+
+
 async def test_only_the_chosen_tools_are_offered_each_with_its_own_options(site, endpoint):
     tools = dict.fromkeys(["read", "write", "drop"], {"type": "object"})  # noqa: RUF024
     server = old_server(tools, only=["read", "write"], approval=True, per_tool={"read": {"approval": False}})
@@ -367,6 +386,13 @@ async def test_a_server_that_cannot_work_fails_the_run_and_says_why(site, endpoi
     assert not endpoint.requests
 
 
+async def test_the_url_of_the_older_sse_transport_fails_the_run_at_once(site, endpoint):
+    async with serve_http([], None) as url:
+        engine = await site.start(clerk(endpoint, MCPServer(url.replace("/mcp", "/sse"))))
+        with pytest.raises(ConfigurationError, match=r"HTTP 405.*streamable HTTP endpoint"):
+            await engine.run("clerk", "Go")
+
+
 async def test_a_server_that_stays_down_fails_the_run_after_a_bounded_wait(site, endpoint):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -399,7 +425,7 @@ def test_a_mistake_in_the_declaration_is_refused_at_once(options, message):
 
 
 def test_without_the_sdk_the_error_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "bide.agents.mcp_link", raising=False)
-    monkeypatch.setitem(sys.modules, "mcp", None)
+    monkeypatch.delitem(sys.modules, "bide.agents.mcp_pool", raising=False)
+    monkeypatch.setitem(sys.modules, "mcp_types", None)
     with pytest.raises(ConfigurationError, match=r"bide\[mcp\]"):
         MCPServer("a")

@@ -3,7 +3,8 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -14,7 +15,7 @@ from bide.core.data import clip, digest
 from bide.core.errors import ConfigurationError, UnavailableError
 
 if TYPE_CHECKING:
-    from bide.agents.mcp_link import Line
+    from bide.agents.mcp_pool import Pool
 
 
 class MCPServer(ToolSource):
@@ -44,7 +45,7 @@ class MCPServer(ToolSource):
         **options: Unpack[Options],
     ) -> None:
         try:
-            from bide.agents.mcp_link import Line
+            from bide.agents.mcp_pool import Pool
         except ImportError:
             raise ConfigurationError("MCPServer needs the MCP SDK. Install bide with its extra, bide[mcp].") from None
         self._address = address = Address.of(command, args, env, cwd, url, headers, name)
@@ -54,16 +55,16 @@ class MCPServer(ToolSource):
             raise ConfigurationError(f'{address}: per_tool= maps names to options, as in {{"pay": {{"timeout": 9}}}}.')
         self._policy = Policy.of(f"* of {address}", options)
         self._policies = {tool: Policy.of(tool, {**options, **own}) for tool, own in per_tool.items()}
-        self._new_line: Callable[[], Line] = lambda: Line(address)
-        self._lines: dict[asyncio.AbstractEventLoop, Line] = {}
+        self._new_pool = partial(Pool, address)
+        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     def __repr__(self) -> str:
         return f"MCPServer({self._address.name!r})"
 
     async def tools(self, *, fresh: bool) -> Mapping[str, AnyTool]:
-        line = self._line()
+        pool = self._pool()
         try:
-            listed = {each.name: each for each in await line.tools(fresh=fresh)}
+            listed = {each.name: each for each in await pool.tools(fresh=fresh)}
             self._check_names(listed)
         except ConfigurationError as error:
             if fresh:
@@ -72,22 +73,22 @@ class MCPServer(ToolSource):
             raise UnavailableError(str(error)) from None
         offered = [name for name in listed if self._only is None or name in self._only]
         return {
-            valid: MCPTool(listed[name], self._policies.get(name, self._policy), line)
+            valid: MCPTool(listed[name], self._policies.get(name, self._policy), pool)
             for name, valid in _valid_names(offered).items()
         }
 
     async def close(self) -> None:
-        if line := self._lines.get(asyncio.get_running_loop()):
-            await line.close()
+        if pool := self._pools.get(asyncio.get_running_loop()):
+            await pool.close()
 
-    def _line(self) -> "Line":
+    def _pool(self) -> "Pool":
         """A connection belongs to the event loop that opened it."""
         loop = asyncio.get_running_loop()
-        if loop not in self._lines:
-            for ended in [each for each in list(self._lines) if each.is_closed()]:
-                self._lines.pop(ended, None)
-            self._lines[loop] = self._new_line()
-        return self._lines[loop]
+        if loop not in self._pools:
+            for ended in [each for each in list(self._pools) if each.is_closed()]:
+                self._pools.pop(ended, None)
+            self._pools[loop] = self._new_pool()
+        return self._pools[loop]
 
     def _check_names(self, listed: Mapping[str, Any]) -> None:
         """After a typo or a renaming, the tool that was meant would run without its safeguard."""

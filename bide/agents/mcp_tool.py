@@ -15,7 +15,7 @@ from bide.core.validation import schema_problems
 if TYPE_CHECKING:
     import mcp_types
 
-    from bide.agents.mcp_link import Line
+    from bide.agents.mcp_pool import Pool
 
 # Providers refuse a whole request over any other kind.
 _IMAGES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
@@ -26,9 +26,9 @@ _REFUSED_AT_ROOT = {*_COMBINERS, "$ref", "$schema", "not", "enum", "const"}
 class MCPTool(AnyTool):
     """The server's annotations are never read: only the user may say that a tool is safe to repeat."""
 
-    def __init__(self, listed: "mcp_types.Tool", policy: Policy, line: "Line") -> None:
-        self.name, self.policy, self._line = listed.name, policy, line
-        self.description = line.address.hide_in_result(listed.description or listed.title or "")
+    def __init__(self, listed: "mcp_types.Tool", policy: Policy, pool: "Pool") -> None:
+        self.name, self.policy, self._pool = listed.name, policy, pool
+        self.description = pool.address.hide_in_result(listed.description or listed.title or "")
         self._schema = listed.input_schema
         self.parameters = _as_object(self._schema)
 
@@ -39,11 +39,11 @@ class MCPTool(AnyTool):
         return json.loads(dump(arguments)), arguments
 
     async def invoke(self, ctx: ToolContext, arguments: dict[str, Any]) -> str | list[Part]:
-        result = await self._line.call(self.name, arguments, ctx.idempotency_key)
+        result = await self._pool.call(self.name, arguments, ctx.idempotency_key)
         parts = [_part(block) for block in result.content]
         if _adds_to(result.structured_content, parts):
             parts.append(Text(text=dump(result.structured_content).decode()))
-        address = self._line.address
+        address = self._pool.address
         if result.is_error:
             raise ToolError(address.hide_in_error(text_of(parts)) or "The tool failed, and gave no reason.")
         parts = [Text(text=address.hide_in_result(each.text)) if isinstance(each, Text) else each for each in parts]
