@@ -165,7 +165,7 @@ async def test_run_says_how_to_answer_and_show_tells_who_decided_what(site, bide
     late, shown = await asyncio.gather(bide("reject", *resume[1:]), follower)
 
     assert late.code == 4
-    assert "already approved by 'finance'" in late.err
+    assert "already approved by 'finance'" in late.err and "`bide pending`" in late.err
     assert shown.code == 0
     story = [
         "user id    ann",

@@ -4,6 +4,8 @@ import asyncio
 import getpass
 import json
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -440,3 +442,8 @@ async def test_the_local_inbox_is_for_whoever_has_the_link(engine, caplog):
         with pytest.raises(aiohttp.ClientError):
             await stream.read()
     assert [each.message for each in caplog.records if each.levelname == "ERROR"] == []
+
+
+def test_without_its_extra_the_app_says_what_to_install():
+    code = "import sys; sys.modules['fastapi'] = None; import bide.web"
+    assert "bide[web]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -35,7 +35,7 @@ def parse_json(text: str, option: str) -> Any:
         return json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
         raise click.UsageError(
-            f"""{option} is not JSON: {error}. In a shell, quote it like '{{"name": "text"}}'."""
+            f"""{option} is not JSON: {error}. Write it like {{"name": "text"}}, inside single quotes in a shell."""
         ) from None
 
 
