@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -10,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from bide.agents.mcp_address import Address
 from bide.agents.mcp_tool import MCPTool
+from bide.agents.toolkits import distinct
 from bide.agents.tools import AnyTool, Options, Policy, ToolSource
-from bide.core.data import clip, digest
+from bide.core.data import clip
 from bide.core.errors import ConfigurationError, UnavailableError
 
 if TYPE_CHECKING:
@@ -102,9 +102,5 @@ class MCPServer(ToolSource):
 
 def _valid_names(names: list[str]) -> dict[str, str]:
     """All that would share a name get a suffix, so that a parked call never reaches a tool that was added later."""
-    wanted = [re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names]
-    uses = Counter(wanted)
-    return {
-        name: plain if uses[plain] == 1 and 0 < len(plain) <= 64 else f"{plain[:57]}_{digest(name)[:6]}"
-        for name, plain in zip(names, wanted, strict=True)
-    }
+    wanted = [(re.sub(r"[^A-Za-z0-9_-]", "_", name), (name,)) for name in names]
+    return dict(zip(names, distinct(list(wanted)), strict=True))
