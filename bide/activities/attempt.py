@@ -40,6 +40,7 @@ class Retry(Exception):
 class Attempt:
     def __init__(self, host: Host, spent: int) -> None:
         self.info = info = activity.info()
+        self.run_id = info.workflow_id or ""
         last = Beat.model_validate(info.heartbeat_details[0]) if info.heartbeat_details else None
         self.began_before = bool(spent or (last and last.started))
         self._handed_back = (last and last.handed_back) or 0
@@ -62,7 +63,7 @@ class Attempt:
 
     async def attend(self, work: Callable[["Attempt"], Awaitable[Report]]) -> Report:
         """Do the work in a task of its own, and see its outcome to the server."""
-        with owned_by(self.info.workflow_id):
+        with owned_by(self.run_id):
             done = asyncio.create_task(self._inline(work) if self.info.is_local else self._regular(work))
         while True:
             try:
@@ -166,7 +167,8 @@ class Attempt:
             return to_failure(error.error, retry_in=error.delay, logged=True)
         if isinstance(error, UnavailableError) and self._handed_back < MAX_HAND_BACKS:
             self._handed_back += 1
-            logger.info("Handing %s of run %r back: %s", self.info.activity_type, self.info.workflow_id, error)
+            level = logging.WARNING if self._handed_back == 1 and not self.info.is_local else logging.DEBUG
+            logger.log(level, "Leaving %s of run %r to another worker: %s", self.info.activity_type, self.run_id, error)
             # The waits grow evenly, and add up to start_timeout.
             share = 2 * self._handed_back / (MAX_HAND_BACKS * (MAX_HAND_BACKS + 1))
             return ApplicationError(
@@ -176,7 +178,7 @@ class Attempt:
                 category=ApplicationErrorCategory.BENIGN,
             )
         if not isinstance(error, BideError):
-            logger.error("%s of run %r failed", self.info.activity_type, self.info.workflow_id, exc_info=error)
+            logger.error("%s of run %r failed", self.info.activity_type, self.run_id, exc_info=error)
             error = BideError(f"{self.info.activity_type} raised {type(error).__name__}. See the worker's log.")
         return to_failure(error, logged=True)
 
@@ -186,7 +188,7 @@ class Attempt:
                 return await request()
             except RPCError as error:
                 if not (is_passing(error) and self._host.access.patient):
-                    name, run_id = self.info.activity_type, self.info.workflow_id
+                    name, run_id = self.info.activity_type, self.run_id
                     logger.warning("Temporal did not take the outcome of %s in run %r: %s", name, run_id, error)
                     return None
             await asyncio.sleep(0.25)

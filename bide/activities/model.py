@@ -16,6 +16,7 @@ from bide.agents.middleware import ModelCall, wrap
 from bide.agents.tracing import traced
 from bide.core.data import digest
 from bide.core.errors import BideError, ConfigurationError, ProviderError
+from bide.core.limits import MODEL_TIMEOUT
 from bide.core.messages import Message, Reply
 from bide.core.protocol import FINAL_ANSWER, Report, Task
 from bide.core.transcript import Entry
@@ -23,7 +24,6 @@ from bide.providers.model import Model, ToolSchema
 
 logger = logging.getLogger("bide")
 
-_TIMEOUT = 3_600
 _REFUSALS = (400, 415, 422)
 _LONGEST_RETRY_AFTER = 3_600
 
@@ -35,18 +35,18 @@ async def call_model(host: Host, attempt: Attempt, task: Task) -> Report:
     if limit and attempt.number > limit:
         raise ProviderError(
             f"Agent {view.start.agent!r} used all {limit} model attempts, and the last did not report back. "
-            "Check the workers, then call run.retry().",
+            "Check the workers, then retry the run.",
             retryable=True,
         )
     entries = await host.transcripts.entries(view)
     try:
         what = f"A model call of agent {view.start.agent!r}, or its middleware or output type,"
-        return Report(entries=await host.run(what, lambda: asker.ask(entries), _TIMEOUT, ours=asker.is_ours))
+        return Report(entries=await host.run(what, lambda: asker.ask(entries), MODEL_TIMEOUT, ours=asker.is_ours))
     except ProviderError as error:
         if not error.retryable:
             raise
         if attempt.number == limit or (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
-            message = f"{error} Gave up after attempt {attempt.number}; run.retry() goes on from here."
+            message = f"{error} Gave up after attempt {attempt.number}; retrying the run goes on from here."
             raise ProviderError(message, **error.details()) from None
         # With ten attempts, these waits outlast an outage of four minutes.
         backoff = min(2.0 ** min(attempt.number - 1, 6), 60) * random.uniform(1, 1.2)
@@ -78,7 +78,7 @@ class _Asker:
                 errors.append(error)
                 if error.retry_after and len(self._models) > 1:
                     resting[model] = time.monotonic() + min(error.retry_after, _LONGEST_RETRY_AFTER)
-            run_id = self._attempt.info.workflow_id
+            run_id = self._attempt.run_id
             logger.warning("Attempt %d of a model call in run %r failed: %s", self._attempt.number, run_id, errors[-1])
         # The next attempt is for whichever model will be ready first.
         waits = [ProviderError("A model asked for a pause.", retryable=True, retry_after=resting[each] - now)
@@ -115,14 +115,14 @@ class _Asker:
         return self._call(model, messages, instructions=self.pinned.instructions, tools=tools, output_schema=native)
 
     def _call(self, model: Model, messages: list[Message], **request: Any) -> ModelCall:
-        start, own_id = self._start, self._attempt.info.workflow_id or ""
+        start, own_id = self._start, self._attempt.run_id
         return ModelCall(
             model=model,
             messages=messages,
             params={**self._agent.params, **(start.params or {})},
             cache_key=digest(start.agent, start.session or own_id),
             agent=start.agent,
-            run_id=start.parent.root_id if start.parent else own_id,
+            run_id=start.root(own_id),
             user_id=start.user_id,
             context=start.context,
             **request,

@@ -17,6 +17,7 @@ from bide.core.errors import ConfigurationError, RunNotFoundError, SessionBusyEr
 from bide.core.protocol import Pinned, Report, Start, Task
 from bide.core.step import Step, fold_doubts
 from bide.core.transcript import Entry
+from bide.providers import Model
 from bide.store.history import History
 from bide.store.rebuilds import check_original
 from bide.store.sessions import Lease
@@ -28,7 +29,7 @@ _WATCH = 10
 
 async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     view = await host.transcripts.view(task.at, tail=False)
-    start, run_id = view.start, attempt.info.workflow_id or ""
+    start, run_id = view.start, attempt.run_id
     if view.pinned and start.session:  # A retry, which needs only its session back.
         await Lease(host.access, host.client, start.session).rejoin(run_id, view.page)
         return Report()
@@ -37,7 +38,8 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     what = f"Opening a run of agent {agent.name!r} (its instructions function or an MCP server)"
     store = await host.access(Store.identity)
     ours = isinstance(agent.instructions, str) and not agent.sources
-    pinned = await host.run(what, lambda: _pin(host, agent, start, store), _TIMEOUT, ours=ours)
+    models = host.models(agent, start.model)
+    pinned = await host.run(what, lambda: _pin(host, agent, models, start, store), _TIMEOUT, ours=ours)
     if task.interrupt_ids and task.rebuilt_from:
         await check_original(host.client, task.rebuilt_from, task.interrupt_ids)
         await claim_interrupts(host, attempt, view, task.interrupt_ids)
@@ -48,8 +50,7 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
     return Report(pinned=pinned, entries=abandoned, page=page, base=len(entries) or None, doubts=doubts or None)
 
 
-async def _pin(host: Host, agent: Agent[Any], start: Start, store: str) -> Pinned:
-    models = agent.models_for(start.model)
+async def _pin(host: Host, agent: Agent[Any], models: list[Model], start: Start, store: str) -> Pinned:
     agent.checked_params(models, start.params)
     own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, start.context)
     if not isinstance(own, str):
@@ -73,7 +74,7 @@ async def _pin(host: Host, agent: Agent[Any], start: Start, store: str) -> Pinne
 
 async def _load_session(host: Host, attempt: Attempt, view: View, session: str) -> tuple[str | None, list[Entry]]:
     """Its last page and its entries, once it is this run's turn."""
-    lease, run_id = Lease(host.access, host.client, session), attempt.info.workflow_id or ""
+    lease, run_id = Lease(host.access, host.client, session), attempt.run_id
     ahead, page = await lease.claim(run_id, view.start.if_busy)
     if ahead and not attempt.info.is_local:
         await _watch(History(host.client, ahead[-1], patient=True))

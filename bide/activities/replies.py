@@ -3,7 +3,7 @@
 from bide.agents.output import conclude
 from bide.agents.schemas import Shape
 from bide.core.data import clip
-from bide.core.limits import MAX_CALLS_PER_REPLY
+from bide.core.limits import MAX_CALLS_PER_REPLY, MAX_JSON_DEPTH
 from bide.core.messages import Reply, ToolCall, ToolResult
 from bide.core.protocol import FINAL_ANSWER, Pinned
 from bide.core.step import CUT_OFF
@@ -41,7 +41,8 @@ def _objection(call: ToolCall, reply: Reply, pinned: Pinned) -> str | None:
     if call.name not in pinned.tools:
         return f"There is no tool {clip(call.name, 100)!r}. The tools are: {clip(', '.join(pinned.tools), 2_000)}."
     if call.malformed is not None:
-        return f"Not run: the arguments must be one JSON object, and they were: {clip(call.malformed, 500)}"
+        rule = f"the arguments must be one JSON object, at most {MAX_JSON_DEPTH} levels deep"
+        return f"Not run: {rule}, and they were: {clip(call.malformed, 500)}"
     message = call.arguments.get("message")
     if pinned.tools[call.name].subagent and not (len(call.arguments) == 1 and isinstance(message, str) and message):
         return 'Not run: the arguments must be {"message": "the whole task"}.'

@@ -71,7 +71,7 @@ class _Entry:
         self._middleware = [*traced(view.pinned.trace if view.pinned else None, state.call.id), *self._agent.middleware]
         start = view.start
         self.ctx = ToolContext(
-            run_id=start.parent.root_id if start.parent else attempt.info.workflow_id or "",
+            run_id=start.root(attempt.run_id),
             user_id=start.user_id,
             context=to_jsonable_python(start.context),  # A copy: the original is the workflow's own.
             deps=host.deps,

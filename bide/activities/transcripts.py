@@ -5,7 +5,7 @@ Usually the workflow is in this process, and is read directly. Otherwise a query
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cachetools import TTLCache
 from temporalio import activity
@@ -26,8 +26,7 @@ _CACHE_BYTES = 64_000_000
 _CACHE_SECONDS = 300
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """A run as an activity sees it. The transcript is the pages up to `page`, then `tail`."""
 
     start: Start
@@ -48,16 +47,16 @@ class Transcripts:
     async def view(self, at: Position, *, tail: bool) -> View:
         """The run's settings and, if asked, its unsealed entries up to `at`."""
         execution = activity.info().workflow_run_id or ""
-        want = at.count if tail else None
         # A copy of the workflow that lost its task to another worker may linger here, with other entries.
-        if (journal := LIVE.get(execution)) and journal.holds(at):
-            here = journal.excerpt(ExcerptRequest.model_construct(want=want))
-            return View(journal.start, journal.pinned, here.turn, here.page, here.base, here.entries)
+        if (journal := LIVE.get(execution)) and (here := journal.tail).holds(at):
+            entries = here.entries[: at.count - here.base] if tail else []
+            return View(journal.start, journal.pinned, journal.turn, here.page, here.base, entries)
         if activity.info().is_local:
             raise UnavailableError("The workflow has left this worker.")
         known = self._remote.get(execution)
         if known and (not tail or known.end == at):
             return known
+        want = at.count if tail else None
         more = await self._query(ExcerptRequest(have=known.end if known else None, want=want, head=known is None))
         if tail and more.base > at.count:
             raise UnavailableError("The run has moved on without this attempt.")

@@ -18,6 +18,7 @@ from bide.store.sql import Store
 from bide.store.values import Access, data_converter
 
 _CONNECT_TIMEOUT = 8
+_OR_EMBEDDED = "For a server that needs no set-up, use Engine.local() or `bide dev`."
 PAYLOAD_LIMITS = PayloadLimitsConfig(memo_warn_size=64 * 1024)
 """The SDK warns of a memo over 2 KiB. A run's note is often larger, and the server takes 2 MiB."""
 
@@ -60,8 +61,7 @@ async def connect(address: str | None) -> Client:
     target = (address or config.get("target_host") or "").strip()
     if not target:
         raise ConfigurationError(
-            "No Temporal server is named. Pass address= or client=, or set TEMPORAL_ADDRESS. "
-            "For a server that needs no set-up, use Engine.local()."
+            "No Temporal server is named. Set TEMPORAL_ADDRESS, or pass an address or a client. " + _OR_EMBEDDED
         )
     config["target_host"] = target
     try:
@@ -70,7 +70,7 @@ async def connect(address: str | None) -> Client:
     except (RuntimeError, ValueError, TimeoutError):
         raise UnavailableError(
             f"No Temporal server answers at {target!r}. Check that it is running, that this is its host:port (7233 by "
-            "default), and any TLS or API key settings. For a server that needs no set-up, use Engine.local()."
+            "default), and any TLS or API key settings. " + _OR_EMBEDDED
         ) from None
 
 

@@ -11,7 +11,7 @@ from temporalio.client import Client
 from bide.agents.schemas import Shape
 from bide.client.cursors import Cursor
 from bide.client.feed import Feed
-from bide.client.outcomes import error_of, status_of, typed_output
+from bide.client.outcomes import error_of, output_of, status_of
 from bide.core.events import EndEvent, Event
 from bide.core.protocol import Completed
 from bide.store.history import History, is_cancelled_with_no_worker
@@ -104,7 +104,5 @@ class _Reader:
             return EndEvent(status=status, error=str(error), usage=usage, **source)
         payload = end.workflow_execution_completed_event_attributes.result.payloads[0]
         done: Completed = await self._history.decode(payload, Completed)
-        output = done.output
-        if self._shape and (conclusion := await self.root.conclusion()):
-            output = typed_output(self._history.run_id, self._shape, conclusion)
+        output = output_of(self._history.run_id, done, self._shape)
         return EndEvent(status="completed", content=done.content, output=output, usage=done.snapshot.usage, **source)

@@ -20,7 +20,6 @@ from bide.core.events import AnswerEvent, Event, InterruptEvent, MessageEvent
 from bide.core.interrupts import Answer
 from bide.core.messages import Reply
 from bide.core.protocol import WORKFLOW, Bulletin, Start
-from bide.core.transcript import Conclusion
 from bide.store.history import ENDS, History, Record
 
 _MODEL_CALL = "call_model"
@@ -143,12 +142,6 @@ class Feed:
         watch = self._new_watch()
         return self.teller.drafted(watch.draft) if watch and await watch.poll() else iter(())
 
-    async def conclusion(self) -> Conclusion | None:
-        """The verdict on the last reply."""
-        if report := self._last_reply and await self.history.report(*self._last_reply):
-            return next((each for each in report.entries if isinstance(each, Conclusion)), None)
-        return self._start.resumed.step.conclusion if self._start.resumed else None
-
     async def close(self) -> None:
         if self._fetching:
             self._fetching.cancel()
@@ -162,7 +155,6 @@ class Feed:
         self._start = Start(agent="?")
         self._pages: AsyncIterator[list[HistoryEvent]] | None = None
         self._length = self._read = self._absorbed = 0
-        self._last_reply: tuple[HistoryEvent, ActivitySerializationContext] | None = None
         self._subagents: dict[int, Feed] = {}
         self._passed_up: set[str] = set()
         self._askers: dict[str, str] = {}
@@ -237,10 +229,8 @@ class Feed:
         """Keep track of the workflow, without decoding any activity's result. Returns what it decided itself."""
         event, kind, attributes = head.event, head.kind, head.attributes
         activity = self.record.activity(event)
-        if activity and activity.activity_type == _MODEL_CALL:
-            self._last_reply = event, activity
-            if activity.is_local:
-                self._name_reply(event)
+        if activity and activity.activity_type == _MODEL_CALL and activity.is_local:
+            self._name_reply(event)
         if kind == "workflow_execution_started_event_attributes":
             await self._take_start(event)
         elif kind == "activity_task_scheduled_event_attributes" and attributes.activity_type.name == _MODEL_CALL:

@@ -9,7 +9,6 @@ from pydantic import ValidationError
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.exceptions import ApplicationError
 
-from bide.agents.output import typed
 from bide.agents.schemas import Shape
 from bide.client.connection import Connection
 from bide.core import visibility
@@ -20,7 +19,7 @@ from bide.core.payloads import from_failure
 from bide.core.protocol import Completed
 from bide.core.results import RunResult, Status, build_result
 from bide.core.step import Step
-from bide.core.transcript import Conclusion, conversation
+from bide.core.transcript import conversation
 from bide.store.history import History, Record, is_cancelled_with_no_worker, unwrapped
 
 _FIRST_POLL = 0.1
@@ -46,8 +45,7 @@ async def outcome(
             info = described.workflow_execution_info
             if is_cancelled_with_no_worker(described):
                 raise await failure(connection, history, await history.record())
-            asking = visibility.STATUS.name in info.search_attributes.indexed_fields
-            if or_pause and asking and info.history_length != length:
+            if or_pause and visibility.is_asking(info) and info.history_length != length:
                 length, record = info.history_length, await history.record()
                 interrupts = record.interrupts  # Now, since a deadline may pass while the transcript is read.
                 if record.is_parked and record.snapshot:
@@ -113,13 +111,16 @@ def _closing_results(record: Record, step: Step) -> list[ToolResult]:
     return results
 
 
-def typed_output(run_id: str, shape: Shape, conclusion: Conclusion) -> Any:
+def output_of(run_id: str, done: Completed, shape: Shape | None) -> Any:
+    """An instance for a reader who knows its type, and otherwise plain JSON."""
+    if shape is None:
+        return done.output
     try:
-        return typed(shape, conclusion)
+        return shape.restore(done.output if done.source is None else done.source, done.output)
     except ValidationError as error:
         raise OutputValidationError(
-            f"The output of run {run_id!r} does not fit the type that was asked for here: "
-            f"{explain(error)}. Read it as JSON with engine.get(id)."
+            f"The output of run {run_id!r} does not fit the type that was asked for here: {explain(error)}. "
+            "Give output= the agent's own type, or read it as JSON with engine.get(id)."
         ) from None
 
 
@@ -136,9 +137,7 @@ async def _completed(
     payload = end.workflow_execution_completed_event_attributes.result.payloads[0]
     completed: Completed = await history.decode(payload, Completed)
     entries = await connection.pages.transcript(completed.snapshot)
-    output = completed.output
-    if shape and (conclusion := Step.after(entries).conclusion):
-        output = typed_output(history.run_id, shape, conclusion)
+    output = output_of(history.run_id, completed, shape)
     return build_result(history.run_id, completed.snapshot, entries, output, [])
 
 

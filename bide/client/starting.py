@@ -88,7 +88,7 @@ async def _exists(connection: Connection, run_id: str, start: Start, *, taken: b
     if not same:
         raise RunConflictError(
             f"The id {run_id!r} belongs to a run that was started with other input. "
-            f"Use a new id, or engine.get({run_id!r}) for that run."
+            "Use a new id, or send the same input to get that run."
         )
     return True
 

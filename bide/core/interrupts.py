@@ -79,7 +79,7 @@ class Ledger:
         if interrupt is None or interrupt.is_due(at):
             raise InterruptNotPendingError(
                 f"Interrupt {clip(signal.interrupt_id, 100)!r} of run {self.run_id!r} {self._fate(signal.interrupt_id)}"
-                ", so your answer changed nothing. Call engine.pending() to see what is still waiting."
+                ", so your answer changed nothing. engine.pending() or `bide pending` lists what is still waiting."
             )
         answer = Answer(interrupt_id=interrupt.id, outcome=outcome, at=at, by=signal.by, reason=signal.reason)
         if outcome == "approved":
@@ -108,12 +108,12 @@ class Ledger:
 
 def _checked_value(interrupt: Interrupt, value: Any) -> Any:
     if interrupt.answer_schema is not None:
-        _check(interrupt, "value", value, interrupt.answer_schema)
+        _check(interrupt, "that value", value, interrupt.answer_schema)
         return value
     if value is not None:
         raise InvalidAnswerError(
             f"Interrupt {interrupt.id!r} is a yes or no and takes no value. It is still open: "
-            "call resume() without a value to approve, or reject() to refuse."
+            "resume it with no value to approve, or reject it to refuse."
         )
     return True
 
@@ -125,7 +125,7 @@ def _checked_edit(interrupt: Interrupt, arguments: dict[str, Any]) -> dict[str, 
         name: value for name, value in arguments.items() if name not in shown or meaning(shown[name]) != meaning(value)
     }
     if edit:
-        _check(interrupt, "arguments", edit, {**interrupt.arguments_schema, "required": []})
+        _check(interrupt, "those arguments", edit, {**interrupt.arguments_schema, "required": []})
     return edit or None
 
 
@@ -137,6 +137,6 @@ def _check(interrupt: Interrupt, what: str, value: Any, schema: dict[str, Any]) 
         problem = str(error)
     if problem:
         raise InvalidAnswerError(
-            f"Interrupt {interrupt.id!r} cannot take that {what}: {problem.rstrip('.')}. "
+            f"Interrupt {interrupt.id!r} cannot take {what}: {problem.rstrip('.')}. "
             "It is still open, so correct the answer and send it again."
         )

@@ -1,8 +1,8 @@
 """All that a run knows: its transcript, and what follows from it."""
 
 import zlib
-from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from bide.core.data import dump
@@ -15,8 +15,7 @@ LIVE: "WeakValueDictionary[str, Journal]" = WeakValueDictionary()
 """The journals of the workflows in this process, by Temporal run id. Activities read them in place of a query."""
 
 
-@dataclass(frozen=True)
-class _Unsealed:
+class Unsealed(NamedTuple):
     """The part of the transcript that is not in the store. It is replaced whole, since other threads read it."""
 
     page: str | None
@@ -25,6 +24,10 @@ class _Unsealed:
     crcs: list[int]
     """The running checksum before each entry, and after the last."""
     sizes: list[int]
+
+    def holds(self, position: Position) -> bool:
+        index = position.count - self.base
+        return 0 <= index < len(self.crcs) and self.crcs[index] == position.crc
 
 
 class Journal:
@@ -39,7 +42,7 @@ class Journal:
         """In a subagent, the calls that went through. They become doubts if its parent never hears how it ended."""
         self.last_reply = ""
         self.bytes_written = 0
-        self._tail = _Unsealed(None, 0, [], [0], [])
+        self.tail = Unsealed(None, 0, [], [0], [])
         if resumed := start.resumed:
             past = resumed.snapshot
             self.open(resumed.pinned, past.page, past.base, past.doubts or {}, past.tail)
@@ -50,7 +53,7 @@ class Journal:
 
     def open(self, pinned: Pinned, page: str | None, base: int, doubts: dict[str, str], tail: list[Entry]) -> None:
         """Begin where another execution, or the session's last turn, left off."""
-        self._tail = _Unsealed(page, base, [], [zlib.crc32(dump([page, pinned]))], [])
+        self.tail = Unsealed(page, base, [], [zlib.crc32(dump([page, pinned]))], [])
         self.pinned = pinned
         self.doubts = self.doubts | doubts
         for entry in tail:
@@ -76,27 +79,22 @@ class Journal:
 
     @property
     def position(self) -> Position:
-        return Position(count=self._tail.base + len(self._tail.entries), crc=self._tail.crcs[-1])
+        return Position(count=self.tail.base + len(self.tail.entries), crc=self.tail.crcs[-1])
 
     @property
     def unsealed_bytes(self) -> int:
-        return sum(self._tail.sizes)
+        return sum(self.tail.sizes)
 
     def seal(self, page: str, count: int) -> None:
         """Forget the first `count` entries, which are now in the store."""
-        tail, cut = self._tail, count - self._tail.base
-        self._tail = _Unsealed(page, count, tail.entries[cut:], tail.crcs[cut:], tail.sizes[cut:])
-
-    def holds(self, position: Position) -> bool:
-        tail = self._tail
-        index = position.count - tail.base
-        return 0 <= index < len(tail.crcs) and tail.crcs[index] == position.crc
+        tail, cut = self.tail, count - self.tail.base
+        self.tail = Unsealed(page, count, tail.entries[cut:], tail.crcs[cut:], tail.sizes[cut:])
 
     def excerpt(self, request: ExcerptRequest) -> Excerpt:
-        tail = self._tail
-        first = request.have.count if request.have and self.holds(request.have) else tail.base
+        tail = self.tail
+        first = request.have.count if request.have and tail.holds(request.have) else tail.base
         last = max(first, request.want or 0)
-        return Excerpt.model_construct(
+        return Excerpt(
             start=self.start if request.head else None,
             pinned=self.pinned if request.head else None,
             turn=self.turn,
@@ -111,9 +109,9 @@ class Journal:
             turn=self.turn,
             started_at=self.started_at,
             at=now,
-            page=self._tail.page,
-            base=self._tail.base,
-            tail=self._tail.entries,
+            page=self.tail.page,
+            base=self.tail.base,
+            tail=self.tail.entries,
             usage=usage,
             iterations=self.iterations,
             doubts=self.doubts or None,
@@ -122,7 +120,7 @@ class Journal:
         )
 
     def _write(self, entry: Entry) -> None:
-        tail, written = self._tail, dump(entry)
+        tail, written = self.tail, dump(entry)
         tail.entries.append(entry)
         tail.sizes.append(len(written))
         tail.crcs.append(zlib.crc32(written, tail.crcs[-1]))

@@ -103,7 +103,7 @@ class Reasoning(Data):
     """What a provider wants back untouched: reasoning, signatures and item ids."""
 
     origin: str
-    """A digest of the endpoint, model, instructions and tools. `data` goes only to the same origin."""
+    """A digest of the endpoint, model, instructions, tools and output schema. `data` goes only to the same origin."""
     data: Any = None
 
 

@@ -159,6 +159,10 @@ class Start(Versioned):
     def _as_parts(cls, message: Any) -> Any:
         return text_as_parts(message)
 
+    def root(self, own_id: str) -> str:
+        """The id by which users know the run whose Workflow ID is `own_id`. For a subagent, it is the root's."""
+        return self.parent.root_id if self.parent else own_id
+
     @classmethod
     def checked(cls, fields: Any) -> Self:
         """Validate a request to start, for the client and for the workflow alike."""
@@ -174,7 +178,8 @@ class Start(Versioned):
             raise ConfigurationError("Pass session= to let bide keep the history, or prompts= to keep it, not both.")
         if start.session and "\0" in start.session:
             raise ConfigurationError("A session id cannot hold a NUL character. Remove it.")
-        check_depth([start.context, start.params], "context or params")
+        check_depth(start.context, "context")
+        check_depth(start.params, "params")
         visibility.attributes(start.agent, start.user_id, start.labels or {})
         return start
 

@@ -14,7 +14,10 @@ ANOTHER_STORE = (
     "This run's large values are in another store than this engine's. Give all workers and clients the same store= or "
     "BIDE_STORE."
 )
-_NO_CODEC = "This run is encrypted, and this engine has no codec. Pass the codec= that the other engines use."
+_NO_CODEC = (
+    "This run is encrypted, and this engine has no codec. Pass the codec= (on the command line, --codec) that the "
+    "other engines use."
+)
 
 
 class UndecryptableError(ConfigurationError):

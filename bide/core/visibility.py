@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.common import SearchAttributeKey, SearchAttributePair
 
 from bide.core.errors import ConfigurationError
@@ -57,3 +58,8 @@ def attributes(agent: str, user_id: str | None, labels: Mapping[str, str]) -> li
 def filters(user_id: str | None, labels: Mapping[str, str] | None) -> list[str]:
     clauses = [f"{LABELS.name} = '{value}'" for value in label_values(labels or {})]
     return clauses if user_id is None else [f"{USER.name} = '{escape(user_id)}'", *clauses]
+
+
+def is_asking(info: WorkflowExecutionInfo) -> bool:
+    """Whether the run had an open interrupt when a worker last moved it."""
+    return STATUS.name in info.search_attributes.indexed_fields

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack, overload
 
-from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, CancelledError, ChildWorkflowError, WorkflowAlreadyStartedError
@@ -15,10 +14,11 @@ from bide.agents.agent import Agent
 from bide.agents.context import as_json
 from bide.agents.schemas import Shape
 from bide.client.engine import StartOptions
+from bide.client.outcomes import output_of
 from bide.client.run import MessageInput
 from bide.client.starting import check_id
-from bide.core.data import dump, explain
-from bide.core.errors import BideError, ConfigurationError, OutputValidationError, RunCancelledError, RunConflictError
+from bide.core.data import dump
+from bide.core.errors import BideError, ConfigurationError, RunCancelledError, RunConflictError
 from bide.core.limits import check_size
 from bide.core.markdown import verbatim
 from bide.core.messages import Usage
@@ -60,15 +60,7 @@ class ChildRun(Generic[OutputT]):
                 raise asyncio.CancelledError from None
             raise self._error(failure) from None
         done: Completed = JsonConverter().from_payloads([raw.payload], [Completed])[0]
-        try:
-            source = done.output if done.source is None else done.source
-            output = self._shape.restore(source, done.output) if self._shape else done.output
-        except ValidationError as error:
-            raise OutputValidationError(
-                f"The output of run {self.id!r} does not fit the type that was asked for here: {explain(error)}. "
-                "Give output= the agent's own type, or leave it out."
-            ) from None
-        return AgentResult(self.id, done.content, output, done.snapshot.usage)
+        return AgentResult(self.id, done.content, output_of(self.id, done, self._shape), done.snapshot.usage)
 
     def _error(self, failure: ChildWorkflowError) -> BideError:
         cause = failure.cause

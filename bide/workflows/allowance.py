@@ -23,7 +23,7 @@ class Allowance:
         if (left := self.tokens_left(spent)) is not None and left <= 0:
             raise LimitExceededError(
                 f"{self._who} has used {spent} tokens, and its token_budget is {self.budget}. "
-                "Raise token_budget, or call run.retry() to allow as much again."
+                "Raise token_budget, or retry the run to allow as much again."
             )
 
     def check(self, spent: int) -> None:
@@ -34,14 +34,14 @@ class Allowance:
             message = (
                 f"{self._who} got no usable answer in {journal.corrections} "
                 f"{'try' if journal.corrections == 1 else 'tries'}: {failed.problem} "
-                "Simplify the output type, raise output_retries, or call run.retry()."
+                "Simplify the output type, raise output_retries, or retry the run."
             )
             raise revive(failed.error, message, {"reply": failed.reply or ""})
         limit = self._pinned.max_iterations
         if limit is not None and journal.iterations - self.free_iterations >= limit:
             raise LimitExceededError(
                 f"{self._who} made {journal.iterations} model calls without finishing, and its max_iterations is "
-                f"{limit}. Raise max_iterations, or call run.retry() to allow as many again."
+                f"{limit}. Raise max_iterations, or retry the run to allow as many again."
             )
         self.check_tokens(spent)
 

@@ -7,12 +7,14 @@ from contextlib import suppress
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
+from bide.core import visibility
 from bide.core.events import Event
 from bide.core.interrupts import Answer, Interrupt
 from bide.core.journal import Journal
 from bide.core.messages import Usage
 from bide.core.protocol import NOTE, NOTICE_WORKFLOW, SUBAGENT_MARK, Ask, Bulletin, Note, Notice, Snapshot
 from bide.core.transcript import Entry
+from bide.workflows import display
 
 
 class Board:
@@ -20,13 +22,23 @@ class Board:
 
     def __init__(self, journal: Journal, usage: Callable[[], Usage]) -> None:
         self.before_sending: Callable[[], None] = lambda: None
+        self.closing = False
         self._journal, self._usage = journal, usage
+        self._told_tokens = 0
         self._note: Note | None = None
         self._bulletin: Bulletin | None = None
         self._notices: dict[tuple[str, ...], list[Event]] = {}
         self._scheduled = False
         self._sending: dict[asyncio.Task[None], None] = {}
         self._in_order = asyncio.Lock()
+
+    def list_run(self) -> None:
+        """A plain Temporal client starts a run without the attributes that the inbox lists it by."""
+        start = self._journal.start
+        workflow.set_current_details(display.details(start.agent, []))
+        if workflow.info().typed_search_attributes.get(visibility.AGENT) is None:
+            pairs = visibility.attributes(start.agent, start.user_id, start.labels or {})
+            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in pairs])
 
     def record(self, entry: Entry) -> None:
         """Append an entry that no activity reported, and that readers therefore cannot find elsewhere."""
@@ -48,6 +60,20 @@ class Board:
         else:
             note = self.note()
             note.parked, note.snapshot = interrupt_ids, snapshot
+
+    def close(self) -> None:
+        """The run's end is decided, so it takes no more messages."""
+        if not self.closing:
+            self.closing = self.note().closing = True
+
+    def spent(self) -> None:
+        """Tell the parent of it often enough for a shared budget to hold, and seldom enough for its history."""
+        parent = self._journal.start.parent
+        if parent and parent.budget is not None:
+            tokens = self._usage().total_tokens
+            if tokens - self._told_tokens > parent.budget // 100:
+                self._told_tokens = tokens
+                self.bulletin()
 
     def relay(self, ask: Ask) -> None:
         self.bulletin().asks.append(ask)

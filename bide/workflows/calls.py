@@ -1,7 +1,7 @@
 """Take each tool call to its one truthful result."""
 
+import asyncio
 import json
-from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from temporalio import workflow
@@ -35,7 +35,7 @@ class Calls:
         board: Board,
         inbox: Inbox,
         subagents: Subagents,
-        changed: Callable[[], None],
+        changed: asyncio.Event,
     ) -> None:
         self._journal, self._pinned, self._dispatcher = journal, pinned, dispatcher
         self._board, self._inbox, self._subagents, self._changed = board, inbox, subagents, changed
@@ -149,7 +149,8 @@ class Calls:
             self._end(call, tool, state.result("cancelled", "The run was stopped when this call asked for an answer."))
             return
         if len(state.answers or ()) >= MAX_QUESTIONS_PER_CALL:
-            self._end(call, tool, state.result("error", f"The tool asked over {MAX_QUESTIONS_PER_CALL} questions."))
+            problem = f"The tool asked over {MAX_QUESTIONS_PER_CALL} questions, the limit for one call."
+            self._end(call, tool, state.result("error", f"{problem} Split the work over several calls."))
             return
         now = workflow.now()
         warning = _WARNING if state.call.repeats and not question.reason.startswith(_WARNING) else ""
@@ -171,7 +172,7 @@ class Calls:
         start = self._journal.start
         return {
             "id": f"int_{workflow.random().getrandbits(80):020x}",
-            "run_id": start.parent.root_id if start.parent else workflow.info().workflow_id,
+            "run_id": start.root(workflow.info().workflow_id),
             "agent": start.agent,
             "user_id": start.user_id,
             "session": start.parent.session if start.parent else start.session,
@@ -182,7 +183,7 @@ class Calls:
     def _pause(self, pause: Pause) -> None:
         self._journal.append(pause)
         self._inbox.open(pause.interrupt)
-        self._changed()
+        self._changed.set()
 
     def _end(self, call: OpenCall, tool: ToolSpec, result: ToolResult) -> None:
         if call.doubtful and result.status != "unknown":

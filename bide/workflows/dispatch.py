@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -47,8 +46,7 @@ class Failed(Exception):
         return UnavailableError(f"No worker finished {self.name}. Check the workers' logs, then retry the run.")
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """How to run an activity. The activity enforces `timeout` and `attempts` itself; Temporal is the backstop."""
 
     name: str

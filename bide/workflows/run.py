@@ -9,24 +9,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError, FailureError
 
-from bide.core import visibility
 from bide.core.errors import BideError
 from bide.core.events import EndEvent
-from bide.core.interrupts import SIGNALS, Answer
 from bide.core.journal import LIVE, Journal
+from bide.core.limits import MODEL_TIMEOUT
 from bide.core.markdown import plain
-from bide.core.messages import Content, Reply, Turn, Usage, UserMessage
+from bide.core.messages import Reply, Turn, Usage, UserMessage
 from bide.core.opening import continuation, past_entries, rebuilt_interrupts
 from bide.core.payloads import to_failure
 from bide.core.protocol import (
     NOTE,
     WORKFLOW,
-    Bulletin,
     Completed,
     Excerpt,
     ExcerptRequest,
@@ -34,18 +31,17 @@ from bide.core.protocol import (
     Pinned,
     Report,
     Resumed,
-    Sent,
     Snapshot,
     Start,
 )
 from bide.core.transcript import Conclusion
-from bide.core.unreadable import store_of, why_unreadable
-from bide.workflows import display
+from bide.core.unreadable import why_unreadable
 from bide.workflows.allowance import Allowance
 from bide.workflows.board import Board
 from bide.workflows.calls import Calls
 from bide.workflows.dispatch import Dispatcher, Failed, Plan, Stopped
 from bide.workflows.inbox import Inbox
+from bide.workflows.signals import Signals
 from bide.workflows.subagents import Subagents
 
 # An execution this long is continued as new, far below the server's limits, so that replay stays quick.
@@ -64,7 +60,6 @@ class AgentRun:
     @workflow.init
     def __init__(self, *args: Any) -> None:
         self._malformed: BideError | None = None
-        self._signals = 0
         unreadable = why_unreadable(args[0]) if args else None
         if unreadable and (workflow.unsafe.is_replaying() or workflow.info().continued_run_id):
             raise unreadable  # Another worker could read it, so only this task fails.
@@ -77,10 +72,11 @@ class AgentRun:
         self._board = Board(self._journal, self._usage)
         self._inbox = Inbox(self._journal, self._board, self._dispatcher)
         self._subagents = Subagents(self._journal, self._dispatcher, self._inbox)
-        self._sent: list[Content] = list(self._start.resumed.sent) if self._start.resumed else []
         self._changed = asyncio.Event()
-        self._closing = False
-        self._told_tokens = 0
+        self._signals = Signals(
+            self._journal, self._dispatcher, self._board, self._inbox, self._subagents, self._changed
+        )
+        self._signals.messages += self._start.resumed.sent if self._start.resumed else []
 
     @workflow.run
     async def run(self, *args: Any) -> Completed:
@@ -99,9 +95,9 @@ class AgentRun:
             await self._open()
             while True:
                 await self._settle_calls()
-                if self._journal.step.finished and not self._sent:
+                if self._journal.step.finished and not self._signals.messages:
                     await self._save()
-                    if not self._sent and not self._dispatcher.stopping:
+                    if not self._signals.messages and not self._dispatcher.stopping:
                         return await self._complete()
                 await self._call_model()
         except BideError as error:
@@ -110,23 +106,16 @@ class AgentRun:
 
     async def _open(self) -> None:
         start, journal = self._start, self._journal
-        self._list_run()
-        if not start.resumed or (start.resumed.retried and start.session):
-            asked = rebuilt_interrupts(start)
-            rebuild = {"interrupt_ids": [each.id for each in asked], "rebuilt_from": asked[0].run_id} if asked else {}
-            plan = Plan("open_run", plain(start.agent), inline=True)
-            report = await self._call(plan, **rebuild)
-            if report.pinned and not start.resumed:
-                journal.open(report.pinned, report.page, report.base or 0, report.doubts or {}, report.entries)
-                for entry in past_entries(start, report.pinned.defaults) if start.prompts else ():
-                    journal.recall(entry)
-                if report.pinned.output and journal.step.finished and not (journal.step.conclusion or start.message):
-                    journal.recall(Conclusion(error="OutputParseError", problem="The reply was no typed answer."))
+        self._board.list_run()
+        if not start.resumed:
+            await self._pin()
+        elif start.resumed.retried and start.session:
+            await self._call(Plan("open_run", plain(start.agent), inline=True))  # To get its session back.
         assert journal.pinned is not None
         self._pinned = journal.pinned
         self._allowance = Allowance(journal, self._pinned, start.resumed)
         self._calls = Calls(
-            journal, self._pinned, self._dispatcher, self._board, self._inbox, self._subagents, self._changed.set
+            journal, self._pinned, self._dispatcher, self._board, self._inbox, self._subagents, self._changed
         )
         if start.message:
             journal.append(UserMessage(content=start.message, turn=Turn(id=journal.turn, timestamp=workflow.now())))
@@ -134,11 +123,24 @@ class AgentRun:
             for pause in [call.pause for call in journal.step.open.values() if call.pause]:
                 self._calls.reopen(pause)
 
+    async def _pin(self) -> None:
+        """Learn what the agent is, and what was said before this run: in its session, or in the caller's prompts."""
+        start, journal = self._start, self._journal
+        asked = rebuilt_interrupts(start)
+        rebuild = {"interrupt_ids": [each.id for each in asked], "rebuilt_from": asked[0].run_id} if asked else {}
+        report = await self._call(Plan("open_run", plain(start.agent), inline=True), **rebuild)
+        assert report.pinned is not None
+        journal.open(report.pinned, report.page, report.base or 0, report.doubts or {}, report.entries)
+        for entry in past_entries(start, report.pinned.defaults) if start.prompts else ():
+            journal.recall(entry)
+        if report.pinned.output and journal.step.finished and not (journal.step.conclusion or start.message):
+            journal.recall(Conclusion(error="OutputParseError", problem="The reply was no typed answer."))
+
     async def _call_model(self) -> None:
         journal = self._journal
         if error := self._dispatcher.stopping:
             raise error
-        if not self._sent:  # A message that was accepted gets its model call, whatever the limits say.
+        if not self._signals.messages:  # A message that was accepted gets its model call, whatever the limits say.
             self._allowance.check(self._usage().total_tokens)
         if self._is_outgrown():
             await self._save()
@@ -147,14 +149,14 @@ class AgentRun:
                 self._continue_as_new([])
         if (failed := journal.step.conclusion) and failed.error and not journal.step.made_calls:
             journal.append(UserMessage(content=f"That was not accepted. {failed.problem} Please answer again."))
-        self._hear_messages()
+        self._signals.deliver_messages()
         summary = plain(", ".join(self._start.model or ()) or self._pinned.model)
-        plan = Plan("call_model", summary, self._pinned.inline, timeout=3600, attempts=self._pinned.model_attempts)
+        plan = Plan("call_model", summary, self._pinned.inline, MODEL_TIMEOUT, self._pinned.model_attempts)
         for entry in (await self._call(plan)).entries:
             if isinstance(entry, Reply):
                 self._calls.give_keys(entry)
             journal.append(entry)
-        self._tell_parent_of_spending()
+        self._board.spent()
 
     async def _settle_calls(self) -> None:
         """Run the open calls side by side. Whenever only answers can move them, say so."""
@@ -163,7 +165,7 @@ class AgentRun:
         for task in tasks:
             task.add_done_callback(lambda _: self._changed.set())
         announced: list[str] = []
-        while tasks := [task for task in tasks if not task.done() or task.result()]:
+        while tasks := _unfinished(tasks):
             self._changed.clear()
             waiting = [] if self._dispatcher.stopping else self._calls.waiting_on()
             try:
@@ -199,10 +201,10 @@ class AgentRun:
 
     async def _fail(self, error: BideError) -> FailureError:
         cancelled = workflow.cancellation_reason() is not None
-        self._closing = self._board.note().closing = True
+        self._board.close()
         await self._stop(error)
         if self._journal.pinned:
-            self._hear_messages()
+            self._signals.deliver_messages()
             with suppress(BideError):
                 await self._save()
             self._board.note().snapshot = self._snapshot()
@@ -217,8 +219,8 @@ class AgentRun:
     async def _close(self, end: EndEvent) -> None:
         if self._journal.pinned and self._journal.pinned.notify:
             self._board.notify([self._start.agent], end)
-        if self._board.busy and not self._closing:
-            self._closing = self._board.note().closing = True
+        if self._board.busy:
+            self._board.close()
         await self._board.flush()
 
     async def _stop(self, error: BideError | None = None) -> None:
@@ -251,7 +253,7 @@ class AgentRun:
             pinned=self._pinned,
             snapshot=snapshot,
             step=self._journal.step,
-            sent=self._sent,
+            sent=self._signals.messages,
             corrections=self._journal.corrections,
             free_iterations=allowance.free_iterations,
             free_tokens=allowance.free_tokens,
@@ -261,26 +263,6 @@ class AgentRun:
         note = Note(opened=list(self._inbox.ledger.open.values()), parked=waiting or None, snapshot=snapshot)
         workflow.continue_as_new(continuation(self._start, workflow.info().run_id, resumed), memo={NOTE: note})
 
-    def _hear_messages(self) -> None:
-        for content in self._sent:
-            self._journal.append(UserMessage(content=content))
-        self._sent.clear()
-
-    def _tell_parent_of_spending(self) -> None:
-        """Often enough for a shared budget to hold, and seldom enough for the parent's history."""
-        parent, spent = self._start.parent, self._usage().total_tokens if self._start.parent else 0
-        if parent and parent.budget is not None and spent - self._told_tokens > parent.budget // 100:
-            self._told_tokens = spent
-            self._board.bulletin()
-
-    def _list_run(self) -> None:
-        """A plain Temporal client starts a run without the attributes that the inbox lists it by."""
-        start = self._start
-        workflow.set_current_details(display.details(start.agent, []))
-        if workflow.info().typed_search_attributes.get(visibility.AGENT) is None:
-            pairs = visibility.attributes(start.agent, start.user_id, start.labels or {})
-            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in pairs])
-
     def _usage(self) -> Usage:
         return self._subagents.usage()
 
@@ -288,55 +270,32 @@ class AgentRun:
         return self._journal.snapshot(workflow.now(), self._usage())
 
     def _end_event(self, **fields: Any) -> EndEvent:
-        own, parent = workflow.info().workflow_id, self._start.parent
-        root_id, subagent = (parent.root_id, own) if parent else (own, None)
-        return EndEvent(agent=self._start.agent, run_id=root_id, subagent=subagent, usage=self._usage(), **fields)
+        start, own_id = self._start, workflow.info().workflow_id
+        subagent = own_id if start.parent else None
+        return EndEvent(agent=start.agent, run_id=start.root(own_id), subagent=subagent, usage=self._usage(), **fields)
 
     # Answers are signals, because an update hangs while no worker is up. Those named here are offered in the UI.
 
     @workflow.signal(description='{"interrupt_id": "..."}, and optionally "value", "arguments" and "by"')
     def resume(self, *args: Any) -> None:
-        self._take_signal("resume", args)
+        self._signals.take("resume", args)
 
     @workflow.signal(description='{"interrupt_id": "..."}, and optionally "reason" and "by"')
     def reject(self, *args: Any) -> None:
-        self._take_signal("reject", args)
+        self._signals.take("reject", args)
 
     @workflow.signal(dynamic=True)
     def other_signal(self, name: str, args: Sequence[RawValue]) -> None:
-        self._take_signal(name, workflow.payload_converter().from_payloads([each.payload for each in args]))
-
-    def _take_signal(self, name: str, args: Sequence[Any]) -> None:
-        """A malformed signal is ignored."""
-        self._dispatcher.events += 4
-        self._changed.set()
-        if len(args) != 1 or not self._can_read(payload := args[0]):
-            return
-        self._journal.bytes_written += len(payload.payload.data if isinstance(payload, RawValue) else ascii(payload))
-        with suppress(ValidationError):
-            if name in SIGNALS:
-                self._inbox.receive(SIGNALS[name], payload)
-            elif name == "send" and not self._closing:
-                self._sent.append(Sent.model_validate(payload).message)
-            elif name == "bulletin":
-                self._subagents.hear(Bulletin.model_validate(payload))
-                self._tell_parent_of_spending()
-            elif name == "verdict" and self._start.parent:
-                self._inbox.decide(Answer.model_validate(payload))
-
-    def _can_read(self, payload: Any) -> bool:
-        """False for a stranger's signal. One that this worker should be able to read fails the task, for another's."""
-        self._signals += 1
-        unreadable, pinned = why_unreadable(payload), self._journal.pinned
-        stray = unreadable and not (pinned and store_of(payload) == pinned.store)
-        # The marker keeps it ignored in a replay on a worker that could read it.
-        if (stray or workflow.unsafe.is_replaying()) and workflow.patched(f"unreadable-{self._signals}"):
-            return False
-        if unreadable:
-            raise unreadable
-        return True
+        self._signals.take(name, workflow.payload_converter().from_payloads([each.payload for each in args]))
 
     @workflow.query
     def excerpt(self, request: ExcerptRequest) -> Excerpt:
         """For a worker that runs one of this run's activities and lacks part of the transcript."""
         return self._journal.excerpt(request)
+
+
+def _unfinished(tasks: list[asyncio.Task[None]]) -> list[asyncio.Task[None]]:
+    for task in tasks:
+        if task.done():
+            task.result()  # Raises what the task raised.
+    return [task for task in tasks if not task.done()]

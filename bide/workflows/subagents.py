@@ -48,7 +48,7 @@ class Subagents:
 
     async def call(self, agent: str, state: Attempted, budget: int | None) -> ToolResult:
         own, inherited = self._journal.start, dict(self._journal.doubts)
-        root_id = own.parent.root_id if own.parent else workflow.info().workflow_id
+        root_id = own.root(workflow.info().workflow_id)
         start = Start(
             agent=agent,
             message=state.call.arguments["message"],
