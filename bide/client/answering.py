@@ -9,11 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from bide.agents.context import as_json
+from bide.core import visibility
 from bide.core.data import Data, dump, explain
 from bide.core.errors import ConfigurationError, InvalidAnswerError, RunConflictError, RunNotFoundError
 from bide.core.interrupts import SIGNALS, AnswerSignal
 from bide.core.limits import check_size
-from bide.core.protocol import Sent
+from bide.core.protocol import NOTE, Note, Sent
 from bide.core.unreadable import ANOTHER_STORE
 from bide.store.history import History, Record, ask, unwrapped
 from bide.store.values import OFFLOAD_BYTES, store_identity
@@ -29,15 +30,14 @@ async def answer(history: History, name: str, interrupt_id: str, **fields: Any) 
         raise InvalidAnswerError(f"The answer is malformed: {explain(error)}. Nothing was sent.") from None
     except ConfigurationError as error:
         raise InvalidAnswerError(f"{error} Nothing was sent.") from None
+    record = await _unread_if_waiting(history, signal)
     while True:
-        record = await history.record()
-        known = record if _knows(record, signal) else await _earlier_record(history, signal) or record
-        # Judged here first, so that an answer that cannot win adds nothing to the history.
-        known.ledger.judge(SIGNALS[name], signal, datetime.now(UTC))
+        record = record or await _admitted(history, name, signal)
         if await _signal(history, record, name, signal, lambda seen: token in seen.fates):
             if refusal := record.fates[token]:
                 raise refusal
             return
+        record = None
 
 
 async def send(history: History, message: Any) -> None:
@@ -55,8 +55,27 @@ async def send(history: History, message: Any) -> None:
     )
 
 
-def _knows(record: Record, signal: AnswerSignal) -> bool:
-    return signal.interrupt_id in record.ledger.open or signal.interrupt_id in record.ledger.closed
+async def _unread_if_waiting(history: History, signal: AnswerSignal) -> Record | None:
+    """A plain yes or no to a run that is parked on it goes out before the history, however long, is read."""
+    if signal.value is not None or signal.arguments:
+        return None
+    described = await history.describe()
+    info = described.workflow_execution_info
+    at_rest = not (info.HasField("close_time") or described.HasField("pending_workflow_task"))
+    if at_rest and visibility.is_asking(info) and NOTE in info.memo.fields:
+        note: Note = await history.decode(info.memo.fields[NOTE], Note)
+        if signal.interrupt_id in (note.parked or ()):
+            return Record(history, info.execution.run_id)
+    return None
+
+
+async def _admitted(history: History, name: str, signal: AnswerSignal) -> Record:
+    """Judge the answer here first, so that one which cannot win adds nothing to the history."""
+    known = record = await history.record()
+    if signal.interrupt_id not in record.ledger.open and signal.interrupt_id not in record.ledger.closed:
+        known = await _earlier_record(history, signal) or record
+    known.ledger.judge(SIGNALS[name], signal, datetime.now(UTC))
+    return record
 
 
 async def _earlier_record(history: History, signal: AnswerSignal) -> Record | None:
