@@ -5,8 +5,9 @@ from contextlib import AsyncExitStack
 
 import psutil
 import pytest
+from temporalio.converter import PayloadCodec
 
-from bide import Agent, RunCancelledError
+from bide import Agent, RunCancelledError, tool
 from bide.worker.embedded import embedded_server
 from tests.endpoint import Call, Says, calls
 from tests.postgres import Postgres
@@ -106,6 +107,32 @@ async def test_a_model_call_whose_worker_died_is_made_again(site, endpoint):
     worker.kill()
     assert (await run.result()).content == "Whole."
     assert endpoint.requests[2].body == endpoint.requests[1].body
+
+
+async def test_a_model_call_that_wakes_after_its_run_has_moved_on_sends_nothing(site, endpoint, caplog):
+    class Freezing(PayloadCodec):
+        """Holds the first model call before it has sent a heartbeat."""
+
+        frozen, thawed = False, False
+
+        async def encode(self, payloads):
+            return list(payloads)
+
+        async def decode(self, payloads):
+            if not self.frozen and any(b'"at":{"count":1,' in each.data for each in payloads):
+                self.frozen = True
+                await until(lambda: self.thawed)
+            return list(payloads)
+
+    endpoint.script(calls("refund"), "A reply to a conversation with an open call.")
+    agent = Agent("support", model=endpoint.model(), tools={"refund": tool(approval=True)(lambda: "refunded")})
+    engine = await site.start(agent, codec=(codec := Freezing()), heartbeat_timeout=1)
+    assert (await engine.run(agent, "Refund", session="s")).status == "interrupted"
+
+    assert codec.frozen
+    codec.thawed = True
+    await until(lambda: "did not take the outcome of call_model" in caplog.text)
+    assert len(endpoint.requests) == 1
 
 
 async def test_a_call_that_a_frozen_worker_never_began_runs_once_elsewhere(site, endpoint):
