@@ -87,7 +87,10 @@ async def main(options):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     results = Results(options.results or RESULTS, await temporal_binary(), options)
     if workloads := [name.removeprefix("race.") for name in options.names if name not in CASES]:
-        await race.race(workloads, options, results)
+        try:
+            await race.race(workloads, options, results)
+        except Exception:
+            results.note_failure("race")
     await measure([name for name in options.names if name in CASES], options, results)
     return f"Failed: {'; '.join(results.failed)}" if results.failed else 0
 

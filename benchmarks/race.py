@@ -1,12 +1,14 @@
 """Race bide against its peers and against bare Temporal, on the same work, server settings and model.
 
-A step is one model call and one tool call. In each round, each entrant in turn gets a new server, worker and client.
+A step is one model call and one tool call. In each round, each entrant gets a new server, worker and client. They
+take turns at each workload, so that a machine whose speed drifts treats them alike.
 """
 
 import asyncio
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import AsyncExitStack
 from statistics import median
 from typing import NamedTuple
 
@@ -42,15 +44,14 @@ ENTRANTS = {
     "pydantic-ai": Entrant("pydantic_ai"),
     "langgraph": Entrant("langgraph"),
     "bare": Entrant("bare"),
-    "bare-confirm": Entrant("bare", "confirm"),
     "bare-confirm-http": Entrant("bare", "confirm,http"),
-    "bare-inline-tool": Entrant("bare", "tool"),
-    "bare-inline-all": Entrant("bare", "tool,model"),
+    "bare-inline-tool-http": Entrant("bare", "tool,http"),
     "bare-inline-all-http": Entrant("bare", "tool,model,http"),
 }
 TEMPORAL_PEERS = ("openai-agents", "pydantic-ai")
 SPEED = "steps/s"
 PATIENCE = 300
+_TURNS = 5
 
 
 async def race(cases, options, results):
@@ -64,15 +65,14 @@ async def race(cases, options, results):
             results.versions[name] = peers.versions(module, python)
     rounds = defaultdict(lambda: defaultdict(list))
     for turn in range(options.rounds):
-        for name, python in pythons.items():
-            workloads = {case: _sized(CASES[case], options.tiny) for case in _played(cases, name, turn)}
-            try:
-                async for case, measures in _play(ENTRANTS[name], python, workloads):
+        async with AsyncExitStack() as stack:
+            lanes = {name: await _Lane.open(stack, ENTRANTS[name], python) for name, python in pythons.items()}
+            for case, workload in CASES.items():
+                playing = {name: lane for name, lane in lanes.items() if case in _played(cases, name, turn)}
+                for name, measures in (await _heat(playing, _sized(workload, options.tiny))).items():
                     rounds[case][name].append(measures)
                     shown = "  ".join(f"{number(value):>6} {unit}" for unit, value in measures.items())
-                    print(f"round {turn + 1}  {name:<20} {case:<4} {shown}", flush=True)
-            except Exception:
-                results.note_failure(f"race, {name}")
+                    print(f"round {turn + 1}  {name:<21} {case:<4} {shown}", flush=True)
     medians = {
         case: {name: {unit: median(each[unit] for each in runs) for unit in runs[0]} for name, runs in played.items()}
         for case, played in rounds.items()
@@ -93,32 +93,54 @@ def _sized(workload, tiny):
     return workload._replace(runs=min(workload.runs, 3), steps=max(workload.steps // 100, 2)) if tiny else workload
 
 
-async def _play(entrant, python, workloads):
-    if not workloads:
-        return
-    on_temporal = entrant.module != "langgraph"
-    async with Rig(model="parse") as rig:
+async def _heat(lanes, workload):
+    """Each lane's measures. Runs that follow one another are played a few at a time."""
+    turns = _TURNS if workload.at_once == 1 and workload.runs % _TURNS == 0 else 1
+    steps, measures = workload.runs * workload.steps, {}
+    async with AsyncExitStack() as stack:
+        spent = {name: Counter() for name in lanes}
+        written = {
+            name: await stack.enter_async_context(lane.rig.writing(workload.runs))
+            for name, lane in lanes.items()
+            if lane.on_temporal
+        }
+        for _ in range(turns):
+            for name, lane in lanes.items():
+                spent[name].update(await lane.play(workload._replace(runs=workload.runs // turns)))
+    for name, each in spent.items():
+        measures[name] = {SPEED: steps / each["seconds"], "engine CPU ms/step": each["engine"] / steps}
+        if name in written:
+            measures[name]["server CPU ms/step"] = each["server"] / steps
+            measures[name]["history KB/step"] = written[name].history / steps / 1000
+    return measures
+
+
+class _Lane(NamedTuple):
+    rig: Rig
+    processes: list
+    """The worker, if there is one, and then the client."""
+    on_temporal: bool
+
+    @classmethod
+    async def open(cls, stack, entrant, python):
+        rig, on_temporal = await stack.enter_async_context(Rig(model="parse")), entrant.module != "langgraph"
         roles = ["worker", "client"] if on_temporal else ["client"]
-        lanes = [await rig.spawn("-m", "benchmarks.lane", *entrant, role, python=python) for role in roles]
+        processes = [await rig.spawn("-m", "benchmarks.lane", *entrant, role, python=python) for role in roles]
+        lane = cls(rig, processes, on_temporal)
+        await lane.play(WARM_UP)
+        return lane
 
-        async def seconds(workload):
-            lanes[-1].stdin.write(f"{json.dumps(workload)}\n".encode())
-            if not (line := await asyncio.wait_for(lanes[-1].stdout.readline(), PATIENCE)):
-                raise AssertionError("The client ended before its runs did.")
-            return float(line)
-
-        await seconds(WARM_UP)
-        for case, workload in workloads.items():
-            steps = workload.runs * workload.steps
-            async with rig.writing(workload.runs if on_temporal else 0) as written:
-                engine, server = cpu_ms(*lanes), cpu_ms(rig.server.process)
-                speed = steps / await seconds(workload)
-                engine, server = cpu_ms(*lanes) - engine, cpu_ms(rig.server.process) - server
-            measures = {SPEED: speed, "engine CPU ms/step": engine / steps}
-            if on_temporal:
-                measures["server CPU ms/step"] = server / steps
-                measures["history KB/step"] = written.history / steps / 1000
-            yield case, measures
+    async def play(self, workload):
+        client, server = self.processes[-1], self.rig.server.process
+        engine_before, server_before = cpu_ms(*self.processes), cpu_ms(server)
+        client.stdin.write(f"{json.dumps(workload)}\n".encode())
+        if not (line := await asyncio.wait_for(client.stdout.readline(), PATIENCE)):
+            raise AssertionError("The client ended before its runs did.")
+        return {
+            "seconds": float(line),
+            "engine": cpu_ms(*self.processes) - engine_before,
+            "server": cpu_ms(server) - server_before,
+        }
 
 
 def _against_peers(entrants):

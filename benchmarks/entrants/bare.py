@@ -13,7 +13,7 @@ import uvloop
 from pydantic_core import to_json
 from temporalio import activity, workflow
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from benchmarks.script import INSTRUCTIONS, Script, record
 
@@ -102,9 +102,14 @@ async def serve(address, mode):
     async def work():
         client = await Client.connect(address)
         own = Activities(client, mode)
-        activities = [own.model, own.tool, own.now]
-        # debug_mode runs workflow code on the event loop, with no pool of threads.
-        await Worker(client, task_queue=QUEUE, workflows=[Steps, Parked], activities=activities, debug_mode=True).run()
+        await Worker(
+            client,
+            task_queue=QUEUE,
+            workflows=[Steps, Parked],
+            activities=[own.model, own.tool, own.now],
+            debug_mode=True,  # Runs workflow code on the event loop, with no pool of threads.
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(40),
+        ).run()
 
     await asyncio.to_thread(uvloop.run, work())
 
