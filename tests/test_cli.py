@@ -19,7 +19,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from bide import Agent, Interrupt, ProviderError, RunResult, ToolContext, tool
 from bide.cli.inputs import answer_value
-from bide.store.history import History
+from bide.history.reader import History
 from bide.testing import ScriptedModel, calls
 from tests.site import listed, until
 

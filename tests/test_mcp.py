@@ -13,7 +13,7 @@ import pytest
 
 from bide import Agent, BideError, ConfigurationError, RunCancelledError, UnavailableError
 from bide.mcp import MCPServer
-from bide.store.history import History
+from bide.history.reader import History
 from bide.worker.devserver import free_port
 from tests.endpoint import Call, Says, calls
 from tests.mcp_old_server import serve_http

@@ -22,7 +22,7 @@ from bide.activities.host import Host
 from bide.core.errors import BideError, UnavailableError
 from bide.core.payloads import dump_text, to_failure
 from bide.core.protocol import HANDED_BACK, MAX_HAND_BACKS, Beat, Draft, Report
-from bide.store.history import is_passing, unwrapped
+from bide.history.requests import is_passing, unwrapped
 from bide.store.values import owned_by
 
 logger = logging.getLogger("bide")

@@ -4,7 +4,7 @@ from bide.activities.attempt import Attempt
 from bide.activities.host import Host
 from bide.activities.transcripts import View
 from bide.core.protocol import Report, Task
-from bide.store.history import History
+from bide.history.reader import History
 from bide.store.rebuilds import already_answered
 from bide.store.sessions import Lease
 

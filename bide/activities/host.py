@@ -18,8 +18,8 @@ from bide.agents.agent import Agent
 from bide.core.data import clip
 from bide.core.errors import BideError, UnavailableError
 from bide.providers import Model
+from bide.store.access import Access
 from bide.store.pages import Pages
-from bide.store.values import Access
 
 T = TypeVar("T")
 

@@ -17,8 +17,8 @@ from bide.core.errors import ConfigurationError, RunNotFoundError, SessionBusyEr
 from bide.core.protocol import Pinned, Report, Start, Task
 from bide.core.step import Step, fold_doubts
 from bide.core.transcript import Entry
+from bide.history.reader import History
 from bide.providers import Model
-from bide.store.history import History
 from bide.store.rebuilds import check_original
 from bide.store.sessions import Lease
 from bide.store.sql import Store

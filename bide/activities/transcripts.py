@@ -17,7 +17,7 @@ from bide.core.errors import UnavailableError
 from bide.core.journal import LIVE
 from bide.core.protocol import Excerpt, ExcerptRequest, Pinned, Position, Start
 from bide.core.transcript import Entry
-from bide.store.history import unwrapped
+from bide.history.requests import unwrapped
 from bide.store.pages import Pages
 
 logger = logging.getLogger("bide")

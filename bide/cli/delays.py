@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError
 
 from bide.cli.terminal import remark
 from bide.core.errors import BideError
-from bide.store.history import History
+from bide.history.reader import History
 
 _PATIENCE = timedelta(seconds=2)
 

@@ -12,7 +12,7 @@ from bide.client.engine import Engine
 from bide.core.interrupts import Interrupt
 from bide.core.messages import text_of
 from bide.core.results import RunInfo
-from bide.store.history import History
+from bide.history.reader import History
 
 T = TypeVar("T")
 

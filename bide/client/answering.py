@@ -16,7 +16,9 @@ from bide.core.interrupts import SIGNALS, AnswerSignal
 from bide.core.limits import check_size
 from bide.core.protocol import NOTE, Note, Sent
 from bide.core.unreadable import ANOTHER_STORE
-from bide.store.history import History, Record, ask, unwrapped
+from bide.history.reader import History
+from bide.history.record import Record
+from bide.history.requests import ask, unwrapped
 from bide.store.values import OFFLOAD_BYTES, store_identity
 
 

@@ -12,10 +12,11 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from bide.core.errors import ConfigurationError, UnavailableError
+from bide.store.access import Access
 from bide.store.pages import Pages
 from bide.store.scope import scope_of
 from bide.store.sql import Store
-from bide.store.values import Access, data_converter
+from bide.store.values import data_converter
 
 _CONNECT_TIMEOUT = 8
 _OR_EMBEDDED = "For a server that needs no set-up, use Engine.local() or `bide dev`."

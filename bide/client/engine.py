@@ -33,8 +33,8 @@ from bide.core.interrupts import Interrupt
 from bide.core.protocol import IfBusy, Start
 from bide.core.results import RunInfo, RunResult, Status
 from bide.core.transcript import Prompt
+from bide.history.requests import ask
 from bide.providers import resolve
-from bide.store.history import ask
 from bide.store.sql import Store
 from bide.worker.attributes import register
 

@@ -14,7 +14,7 @@ from bide.client.feed import Feed
 from bide.client.outcomes import error_of, output_of, status_of
 from bide.core.events import EndEvent, Event
 from bide.core.protocol import Completed
-from bide.store.history import History, is_cancelled_with_no_worker
+from bide.history.reader import History, is_cancelled_with_no_worker
 
 _CANCEL_POLL = 0.5
 

@@ -20,7 +20,8 @@ from bide.core.events import AnswerEvent, Event, InterruptEvent, MessageEvent
 from bide.core.interrupts import Answer
 from bide.core.messages import Reply
 from bide.core.protocol import WORKFLOW, Bulletin, Start
-from bide.store.history import ENDS, History, Record
+from bide.history.reader import History
+from bide.history.record import ENDS, Record
 
 _MODEL_CALL = "call_model"
 _SUBAGENT_ENDS = {

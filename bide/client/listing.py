@@ -24,7 +24,9 @@ from bide.core.errors import ConfigurationError, RunNotFoundError
 from bide.core.interrupts import Interrupt
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW
 from bide.core.results import RunInfo, Status
-from bide.store.history import History, Record, ask
+from bide.history.reader import History
+from bide.history.record import Record
+from bide.history.requests import ask
 from bide.worker.attributes import are_registered
 
 T = TypeVar("T", Interrupt, RunInfo)

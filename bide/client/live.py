@@ -9,7 +9,7 @@ from temporalio.converter import ActivitySerializationContext
 
 from bide.core.errors import RunNotFoundError
 from bide.core.protocol import Beat, Draft
-from bide.store.history import History
+from bide.history.reader import History
 
 _FASTEST_POLL = 0.02
 _SLOWEST_POLL = 1.0

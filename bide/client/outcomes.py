@@ -20,7 +20,9 @@ from bide.core.protocol import Completed
 from bide.core.results import RunResult, Status, build_result
 from bide.core.step import Step
 from bide.core.transcript import conversation
-from bide.store.history import History, Record, is_cancelled_with_no_worker, unwrapped
+from bide.history.reader import History, is_cancelled_with_no_worker
+from bide.history.record import Record
+from bide.history.requests import unwrapped
 
 _FIRST_POLL = 0.1
 _SLOWEST_POLL = 0.5

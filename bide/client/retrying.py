@@ -12,8 +12,10 @@ from bide.core.messages import Reply
 from bide.core.opening import continuation
 from bide.core.protocol import Resumed
 from bide.core.step import Step
-from bide.store.history import History, ask
+from bide.history.reader import History
+from bide.history.requests import ask, unwrapped
 from bide.store.sessions import Lease
+from bide.store.values import owned_by
 
 
 async def retry(connection: Connection, history: History) -> None:
@@ -38,6 +40,8 @@ async def retry(connection: Connection, history: History) -> None:
         )
         if start.session:
             await Lease(connection.access, connection.client, start.session).rejoin(history.run_id, snapshot.page)
+    with owned_by(history.run_id):
+        payloads = await unwrapped(history.converter.encode([continuation(start, record.execution, resumed)]))
     request = StartWorkflowExecutionRequest(
         namespace=connection.client.namespace,
         identity=connection.client.identity,
@@ -45,7 +49,7 @@ async def retry(connection: Connection, history: History) -> None:
         workflow_type=info.type,
         task_queue=described.execution_config.task_queue,
         user_metadata=described.execution_config.user_metadata,
-        input=Payloads(payloads=await history.encode(continuation(start, record.execution, resumed))),
+        input=Payloads(payloads=payloads),
         workflow_id_reuse_policy=WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
         # Two retries of one failure are one request, even if the first has already run and failed again.
         request_id=record.execution,

@@ -14,7 +14,8 @@ from bide.core.events import Event
 from bide.core.messages import File, Image, Text
 from bide.core.protocol import SUBAGENT_MARK
 from bide.core.results import OutputT, RunResult, RunState
-from bide.store.history import History, ask
+from bide.history.reader import History
+from bide.history.requests import ask
 
 MessageInput = str | Sequence[str | Text | Image | File | Mapping[str, Any]]
 

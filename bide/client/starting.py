@@ -16,7 +16,8 @@ from bide.core.limits import check_size
 from bide.core.markdown import verbatim
 from bide.core.opening import past_entries, rebuilt_interrupts, request_digest
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW, Start
-from bide.store.history import History, ask, unwrapped
+from bide.history.reader import History
+from bide.history.requests import ask, unwrapped
 from bide.store.rebuilds import already_answered, check_original
 from bide.store.sessions import Lease
 

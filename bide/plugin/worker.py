@@ -16,8 +16,9 @@ from bide.client.connection import identify, open_store
 from bide.client.engine import Engine
 from bide.core.errors import BideError, ConfigurationError
 from bide.core.protocol import WORKFLOW
+from bide.store.access import Access
 from bide.store.sql import Store
-from bide.store.values import OFFLOAD_BYTES, Access, with_store
+from bide.store.values import OFFLOAD_BYTES, with_store
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from bide.core.data import dump
 from bide.core.errors import ConfigurationError
 from bide.core.protocol import Page, Snapshot
 from bide.core.transcript import Entry
-from bide.store.values import Access
+from bide.store.access import Access
 
 _PAGE_BYTES = 8_000_000
 _CACHE_BYTES = 128_000_000

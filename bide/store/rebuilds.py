@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from temporalio.client import Client
 
 from bide.core.errors import ConfigurationError, InterruptNotPendingError, RunNotFoundError, RunSuspendedError
-from bide.store.history import History
+from bide.history.reader import History
 
 # PostgreSQL refuses to index a key of over 2.7 KB, and would be asked again for ever.
 _LONGEST_ID = 500

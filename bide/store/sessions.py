@@ -9,9 +9,10 @@ from temporalio.client import Client
 from bide.core import visibility
 from bide.core.errors import RunConflictError, RunNotFoundError, RunSuspendedError, SessionBusyError
 from bide.core.protocol import IfBusy
-from bide.store.history import History, ask
+from bide.history.reader import History
+from bide.history.requests import ask
+from bide.store.access import Access
 from bide.store.sql import SessionRow
-from bide.store.values import Access
 
 # A client claims a session and then starts its run. For this long, a run that Temporal does not know may yet start.
 _TIME_TO_START = 15.0

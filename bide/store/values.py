@@ -1,12 +1,9 @@
 """Send payloads that are too large for Temporal to the store, and leave a reference in their place."""
 
-import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TypeVar
 
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import (
@@ -21,14 +18,10 @@ from temporalio.converter import (
     StorageDriverWorkflowInfo,
 )
 
-from bide.core.errors import ConfigurationError, UnavailableError
 from bide.core.payloads import JsonConverter, UntracedFailures
 from bide.core.unreadable import Tolerant, in_another_store
+from bide.store.access import Access
 from bide.store.sql import Store
-
-T = TypeVar("T")
-
-logger = logging.getLogger("bide")
 
 # At the SDK's 256 KiB, a few dozen middling values in one workflow task break the server's 4 MB limit.
 OFFLOAD_BYTES = 32 * 1024
@@ -45,30 +38,6 @@ def owned_by(run_id: str | None) -> Iterator[None]:
         yield
     finally:
         _owner.reset(token)
-
-
-class Access:
-    """The store as one side uses it. A worker waits out an outage; a client is told at once."""
-
-    def __init__(self, store: Store | None, *, patient: bool) -> None:
-        self.store, self.patient = store, patient
-
-    async def __call__(self, work: Callable[[Store], Awaitable[T]]) -> T:
-        if self.store is None:
-            raise ConfigurationError(
-                "This needs the store, which holds sessions and values over 32 KiB, and this engine has none. "
-                "Pass store= or set BIDE_STORE to the URL that the workers use."
-            )
-        delay = 0.1
-        while True:
-            try:
-                return await work(self.store)
-            except UnavailableError as error:
-                if not self.patient:
-                    raise
-                logger.warning("%s Trying again in %.1f s.", error, delay)
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, 3)
 
 
 class _Driver(StorageDriver):

@@ -4,7 +4,7 @@ from bide.client import answering
 from bide.client.engine import Engine
 from bide.core.errors import InvalidAnswerError
 from bide.core.interrupts import Interrupt
-from bide.store.history import History
+from bide.history.reader import History
 
 
 async def expire(engine: Engine, interrupt: Interrupt) -> None:

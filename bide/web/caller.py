@@ -15,7 +15,8 @@ from bide.client.run import Run
 from bide.core.interrupts import AnswerSignal, Interrupt
 from bide.core.results import RunInfo
 from bide.core.transcript import Pause
-from bide.store.history import History, not_found
+from bide.history.reader import History
+from bide.history.requests import not_found
 from bide.web.access import OPTIONS, Access, ForbiddenError, NotAuthenticatedError
 from bide.web.bodies import OpenInterrupt, Started, StartRequest
 

@@ -4,7 +4,8 @@ from bide.client.connection import Connection
 from bide.core.messages import Message, Reply, UserMessage
 from bide.core.opening import past_entries
 from bide.core.transcript import conversation
-from bide.store.history import History, Record
+from bide.history.reader import History
+from bide.history.record import Record
 
 
 async def messages_so_far(connection: Connection, run_id: str) -> list[Message]:

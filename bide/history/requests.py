@@ -1,0 +1,62 @@
+"""Make requests of Temporal, and give their failures as bide's errors."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from temporalio.exceptions import TemporalError
+from temporalio.service import RPCError, RPCStatusCode
+
+from bide.core.data import clip
+from bide.core.errors import BideError, RunNotFoundError, UnavailableError
+
+T = TypeVar("T")
+
+_PASSING = {
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+    RPCStatusCode.ABORTED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+def is_passing(error: RPCError) -> bool:
+    """Whether the same request may succeed later."""
+    return error.status in _PASSING
+
+
+async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *, patient: bool = False) -> T:
+    """Make a request of Temporal, with bide's errors. A patient one rides out a restart of the server."""
+    while True:
+        try:
+            return await request()
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND and run_id is not None:
+                raise not_found(run_id) from None
+            if not is_passing(error):
+                raise BideError(f"Temporal refused the request: {error.message}") from None
+            if not patient:
+                raise UnavailableError(
+                    f"Temporal did not answer: {error.message}. Check that the server is up, then try again."
+                ) from None
+        await asyncio.sleep(0.25)
+
+
+def not_found(run_id: str) -> RunNotFoundError:
+    return RunNotFoundError(
+        f"There is no run {clip(run_id, 200)!r} in this namespace. Check the id against engine.runs() or `bide runs`. "
+        "Temporal forgets a finished run when the namespace's retention has passed."
+    )
+
+
+async def unwrapped(work: Awaitable[T]) -> T:
+    """Await something that converts payloads. The SDK wraps the store's errors, which are the ones worth reading."""
+    try:
+        return await work
+    except TemporalError as error:
+        if isinstance(error.__cause__, BideError):
+            raise error.__cause__ from None
+        raise
