@@ -1,6 +1,5 @@
 """Take each tool call to its one truthful result."""
 
-import asyncio
 import json
 from datetime import datetime, timedelta
 
@@ -28,17 +27,10 @@ _REFUSED = "\n\nThe last answer could not be used: "
 
 class Calls:
     def __init__(
-        self,
-        journal: Journal,
-        pinned: Pinned,
-        dispatcher: Dispatcher,
-        board: Board,
-        inbox: Inbox,
-        subagents: Subagents,
-        changed: asyncio.Event,
+        self, journal: Journal, pinned: Pinned, dispatcher: Dispatcher, board: Board, inbox: Inbox, subagents: Subagents
     ) -> None:
         self._journal, self._pinned, self._dispatcher = journal, pinned, dispatcher
-        self._board, self._inbox, self._subagents, self._changed = board, inbox, subagents, changed
+        self._board, self._inbox, self._subagents = board, inbox, subagents
 
     def give_keys(self, reply: Reply) -> None:
         """A repeat of a call that may have gone through gets that call's idempotency key. Any other gets a new one."""
@@ -183,7 +175,6 @@ class Calls:
     def _pause(self, pause: Pause) -> None:
         self._journal.append(pause)
         self._inbox.open(pause.interrupt)
-        self._changed.set()
 
     def _end(self, call: OpenCall, tool: ToolSpec, result: ToolResult) -> None:
         if call.doubtful and result.status != "unknown":

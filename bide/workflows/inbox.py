@@ -33,6 +33,8 @@ class _Wait:
 class Inbox:
     def __init__(self, journal: Journal, board: Board, dispatcher: Dispatcher) -> None:
         self.ledger = Ledger(workflow.info().workflow_id)
+        self.changed = asyncio.Event()
+        """Set whenever what the run is waiting for may have changed."""
         self._journal, self._board, self._dispatcher = journal, board, dispatcher
         self._is_root = journal.start.parent is None
         self._waits: dict[str, _Wait] = {}
@@ -49,6 +51,7 @@ class Inbox:
         ask = self._own(interrupt)
         self._track(ask)
         self._announce(ask)
+        self.changed.set()
 
     def take(self, ask: Ask) -> None:
         """Accept a subagent's interrupt."""

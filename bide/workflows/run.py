@@ -72,10 +72,7 @@ class AgentRun:
         self._board = Board(self._journal, self._usage)
         self._inbox = Inbox(self._journal, self._board, self._dispatcher)
         self._subagents = Subagents(self._journal, self._dispatcher, self._inbox)
-        self._changed = asyncio.Event()
-        self._signals = Signals(
-            self._journal, self._dispatcher, self._board, self._inbox, self._subagents, self._changed
-        )
+        self._signals = Signals(self._journal, self._dispatcher, self._board, self._inbox, self._subagents)
         self._signals.messages += self._start.resumed.sent if self._start.resumed else []
 
     @workflow.run
@@ -114,9 +111,7 @@ class AgentRun:
         assert journal.pinned is not None
         self._pinned = journal.pinned
         self._allowance = Allowance(journal, self._pinned, start.resumed)
-        self._calls = Calls(
-            journal, self._pinned, self._dispatcher, self._board, self._inbox, self._subagents, self._changed
-        )
+        self._calls = Calls(journal, self._pinned, self._dispatcher, self._board, self._inbox, self._subagents)
         if start.message:
             journal.append(UserMessage(content=start.message, turn=Turn(id=journal.turn, timestamp=workflow.now())))
         elif not start.resumed:
@@ -163,10 +158,10 @@ class AgentRun:
         budget = self._allowance.tokens_left(self._usage().total_tokens)
         tasks = [asyncio.create_task(self._calls.settle(call, budget)) for call in self._journal.step.open.values()]
         for task in tasks:
-            task.add_done_callback(lambda _: self._changed.set())
+            task.add_done_callback(lambda _: self._inbox.changed.set())
         announced: list[str] = []
         while tasks := _unfinished(tasks):
-            self._changed.clear()
+            self._inbox.changed.clear()
             waiting = [] if self._dispatcher.stopping else self._calls.waiting_on()
             try:
                 if waiting and (waiting != announced or self._is_outgrown()):
@@ -174,7 +169,7 @@ class AgentRun:
                     continue
                 if self._subagents.running and not self._dispatcher.stopping:
                     self._allowance.check_tokens(self._usage().total_tokens)
-                await self._changed.wait()
+                await self._inbox.changed.wait()
             except BideError as error:
                 await self._stop(error)
 

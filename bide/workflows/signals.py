@@ -1,6 +1,5 @@
 """Take a run's signals, which may hold anything, and pass each that makes sense to the part that it is for."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,24 +21,18 @@ from bide.workflows.subagents import Subagents
 
 class Signals:
     def __init__(
-        self,
-        journal: Journal,
-        dispatcher: Dispatcher,
-        board: Board,
-        inbox: Inbox,
-        subagents: Subagents,
-        changed: asyncio.Event,
+        self, journal: Journal, dispatcher: Dispatcher, board: Board, inbox: Inbox, subagents: Subagents
     ) -> None:
         self.messages: list[Content] = []
         """Accepted from `send`, and not yet in the transcript."""
         self._journal, self._dispatcher, self._board = journal, dispatcher, board
-        self._inbox, self._subagents, self._changed = inbox, subagents, changed
+        self._inbox, self._subagents = inbox, subagents
         self._count = 0
 
     def take(self, name: str, args: Sequence[Any]) -> None:
         """A malformed signal is ignored."""
         self._dispatcher.events += 4
-        self._changed.set()
+        self._inbox.changed.set()
         if len(args) != 1 or not self._can_read(payload := args[0]):
             return
         self._journal.bytes_written += len(payload.payload.data if isinstance(payload, RawValue) else ascii(payload))
