@@ -74,11 +74,6 @@ def conclude(spec: OutputSpec, shape: Shape, reply: Reply) -> Conclusion | None:
     return conclusion
 
 
-def typed(shape: Shape, conclusion: Conclusion) -> Any:
-    """The output as an instance, on a client that knows its type."""
-    return shape.restore(_as_written(conclusion), conclusion.output)
-
-
 def _choose(spec: OutputSpec, shape: Shape, values: list[Any]) -> Conclusion:
     """The one answer among a reply's JSON values. Prose may hold others beside it, but every call must fit."""
     schema = json.loads(spec.json_schema)
