@@ -3,22 +3,38 @@ PYTHON ?= python3
 JOBS ?= 3
 BIN := .venv/bin
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test test-lowest test-latest lint limits soak bench
 
 demo: .venv/.bide
 	@$(BIN)/bide demo
 
+# Tests start many processes, which may be forbidden to cache bytecode themselves.
+define suite
+	$(1)/python -m tests.programs
+	$(1)/python -m compileall -q bide tests benchmarks
+	$(1)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+endef
+
 test: lint
-	$(BIN)/python -m tests.programs
-	@# Tests start many processes, which may be forbidden to cache bytecode themselves.
-	$(BIN)/python -m compileall -q bide tests benchmarks
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(call suite,$(BIN))
+
+# Each of these two makes its environment anew, with PYTHON, inside .venv.
+test-lowest: RESOLUTION := lowest-direct
+test-latest: RESOLUTION := highest
+test-lowest test-latest: .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python "$$(command -v $(PYTHON))" .venv/$@
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python .venv/$@ --resolution $(RESOLUTION) \
+		--editable '.[all]' --group dev
+	$(call suite,.venv/$@/bin)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+limits: .venv/.dev
+	$(BIN)/python -m tests.test_limits $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -1,8 +1,8 @@
-"""Temporal's limits are not the user's problem, and bide's own are refused quickly."""
+"""Temporal's limits are not the user's problem."""
 
 import pytest
 
-from bide import Agent, ConfigurationError, InvalidAnswerError, LimitExceededError, ToolContext, tool
+from bide import Agent, ConfigurationError, ToolContext, tool
 from tests.endpoint import Call, Says, calls
 from tests.site import listed
 
@@ -136,38 +136,3 @@ async def test_history_holds_each_result_once(site, endpoint):
     await (await site.start(agent)).run(agent, "Read")
     [history] = await site.histories()
     assert sum(event.SerializeToString().count(b"needle") for event in history.events) == 20
-
-
-def nested(depth):
-    value = []
-    for _ in range(depth):
-        value = [value]
-    return value
-
-
-async def test_what_is_past_a_limit_is_refused_and_nothing_is_lost(site, endpoint):
-    def ask(ctx: ToolContext) -> str:
-        return "r" * 101 * MB if ctx.ask("Anything?", answer_type=object) else ""
-
-    endpoint.script(Says(calls=[Call("ask")] * 501), calls("ask"), "Done.")
-    agent = Agent("clerk", model=endpoint.model(), tools=[ask])
-    engine = await site.start(agent, heartbeat_timeout=30)
-    with pytest.raises(LimitExceededError, match="101 MB, and the limit for one value is 100 MB"):
-        await engine.start(agent, "m" * 101 * MB)
-    for depth in (70, 100_000):
-        with pytest.raises(LimitExceededError, match="nested more than 64"):
-            await engine.start(agent, "Go", context=nested(depth))
-    with pytest.raises(ConfigurationError, match="labels take more than"):
-        await engine.start(agent, "Go", labels={"note": "é" * 1_000})
-
-    paused = await engine.run(agent, "Go")
-    run, [interrupt] = engine.get(paused.run_id), paused.interrupts
-    assert {each.content for each in paused.tool_results} == {
-        "Not run: one reply may make at most 500 calls. Make fewer at a time."
-    }
-    with pytest.raises(LimitExceededError, match="101 MB"):
-        await run.resume(interrupt.id, value="v" * 101 * MB)
-    with pytest.raises((InvalidAnswerError, LimitExceededError), match="nested more than 64"):
-        await run.resume(interrupt.id, value=nested(70))
-    await run.resume(interrupt.id, value=nested(60))
-    assert (await run.result()).tool_results[-1].content.startswith("The tool ran. What it returned is 101 MB")
