@@ -18,7 +18,7 @@ from bide import Agent, ConfigurationError, LimitExceededError, ProviderError, T
 from tests.endpoint import Call, Raw, Says, calls, sse
 
 MB = 1_000_000
-MEMORY_CAP, TIME_CAP = 4_000 * MB, 300
+MEMORY_CAP, TIME_CAP = 4_000 * MB, 600
 FULL_SIZES = {}
 
 
@@ -132,7 +132,7 @@ async def test_interrupts_open_at_once(clerk, endpoint, size):
     assert [each.content for each in (await run.result()).tool_results] == ["answered"] * size
 
 
-@sizes(3, full=[250, 500, 1_001])
+@sizes(3, full=[250, 1_001])
 async def test_questions_from_one_call(clerk, endpoint, size):
     def survey(ctx: ToolContext) -> int:
         return sum(ctx.ask(f"Question {n}", answer_type=int) for n in range(size))

@@ -18,7 +18,7 @@ from bide.agents.tools import AnyTool, BadArguments, OutcomeUnknown
 from bide.agents.tracing import traced
 from bide.core.data import digest, dump
 from bide.core.errors import BideError, LimitExceededError, ToolError, UnavailableError
-from bide.core.limits import check_size
+from bide.core.limits import check_size, check_text
 from bide.core.messages import File, Image, Text, ToolStatus, text_of
 from bide.core.protocol import TOOL_ATTEMPTS, Question, Report, Task
 from bide.core.step import APPROVAL_KEY, UNKNOWN_KEY, Attempted
@@ -211,10 +211,11 @@ class _Entry:
     def _result(self, status: ToolStatus, content: str) -> Report:
         report = Report(entries=[*self._new_items(), self._state.result(status, content)])
         report.raised = (status != "ok" and self._attempt.began_before) or None
-        return self._within_limit(report)
+        return self._within_limit(report, content)
 
-    def _within_limit(self, report: Report) -> Report:
+    def _within_limit(self, report: Report, content: str = "") -> Report:
         try:
+            check_text(content, "What it returned")
             check_size(len(dump(report)), "What it returned")
         except LimitExceededError as error:
             return Report(entries=[self._state.result("error", f"The tool ran. {error}")], raised=True)

@@ -12,7 +12,7 @@ from bide.client.connection import Connection
 from bide.core import visibility
 from bide.core.data import clip, digest, dump
 from bide.core.errors import BideError, ConfigurationError, RunConflictError, RunNotFoundError
-from bide.core.limits import check_size
+from bide.core.limits import check_size, check_text
 from bide.core.markdown import verbatim
 from bide.core.opening import past_entries, rebuilt_interrupts, request_digest
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW, Start
@@ -26,6 +26,7 @@ _LONGEST_ID = 200
 
 async def start_run(connection: Connection, start: Start, run_id: str | None) -> str:
     """Returns the run's id."""
+    check_text(start.message, "The message")
     check_size(len(dump(start)), "The run's input")
     past_entries(start)  # Refuses prompts that do not hang together.
     asked = rebuilt_interrupts(start)

@@ -20,6 +20,12 @@ def check_size(size: int, what: str) -> None:
         )
 
 
+def check_text(value: Any, what: str) -> None:
+    """Refuse huge text by its length alone, since measuring it as JSON takes three times its memory."""
+    if isinstance(value, str):
+        check_size(len(value), what)
+
+
 def check_depth(value: Any, what: str) -> None:
     """Refuse JSON nested so deeply that a parser further on would."""
     level = [value]
