@@ -185,6 +185,19 @@ async def test_signals_that_cannot_be_decrypted_are_ignored_and_plain_ones_count
     await site.replay(codec=AESGCMCodec({"old": OLD, "other": STRANGER}, current="old"))
 
 
+async def test_an_answer_that_the_workers_cannot_read_leaves_the_interrupt_pending(site, teller, caplog):
+    engine = await site.start(teller)
+    parked = await engine.run(teller, "Pay")
+    early = await site.start(codec=AESGCMCodec(NEW))
+    await early.get(parked.run_id).resume(parked.interrupts[0].id)
+
+    assert await until(lambda: listed(early.pending())) == parked.interrupts
+    assert "Ignored a signal" in caplog.text
+    await engine.get(parked.run_id).resume(parked.interrupts[0].id)
+    assert (await early.get(parked.run_id).result()).content == "paid 5"
+    await site.replay()
+
+
 async def test_an_answer_from_a_client_that_rotated_first_waits_for_the_workers(site, teller):
     codec = AESGCMCodec({"old": OLD, "new": NEW}, current="new")
     async with site.engine(teller, codec=AESGCMCodec({"old": OLD})) as engine:

@@ -33,8 +33,12 @@ asyncio.run(main())
 
 
 def servers_of(home):
-    processes = psutil.process_iter(["cmdline"])
-    return [each for each in processes if f"--db-filename={home}/" in " ".join(each.info["cmdline"] or [])]
+    processes = psutil.process_iter(["cmdline", "cwd"])
+    return [
+        each
+        for each in processes
+        if "start-dev" in (each.info["cmdline"] or []) and f"{home}/" in (each.info["cwd"] or "")
+    ]
 
 
 @pytest.fixture

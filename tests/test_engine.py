@@ -29,6 +29,13 @@ async def test_a_local_engine_needs_nothing_and_keeps_its_runs(tmp_path):
         assert (await engine.get(" first\n").result()).content == "Hello."
 
 
+async def test_a_home_may_have_any_name_and_nothing_lands_outside_it(tmp_path):
+    project = tmp_path / "C# why? My%20Größe"
+    async with Engine.local([greeter()], home=project / ".bide") as engine:
+        await engine.run("greeter", "Hi", session="s")
+    assert (list(tmp_path.iterdir()), list(project.iterdir())) == ([project], [project / ".bide"])
+
+
 async def test_temporals_own_settings_are_read(site, monkeypatch):
     for name in ("TEMPORAL_ADDRESS", "TEMPORAL_NAMESPACE", "BIDE_STORE"):
         monkeypatch.setenv(name, site.env[name])
@@ -81,6 +88,7 @@ async def test_the_same_id_gives_the_same_run_and_other_input_an_error(site):
     for context in ({"a": 1, "b": 2}, {"b": 2, "a": 1}):
         assert (await engine.run(agent, "Hi", id="once", context=context)).content == "Hello."
     assert len(agent.models[0].requests) == 1
+    assert [each async for each in engine.stream(agent, "Hi", id="once", context=context)][-1].content == "Hello."
     with pytest.raises(RunConflictError, match="other input"):
         await engine.start(agent, "Bye", id="once")
 

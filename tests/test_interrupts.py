@@ -9,6 +9,7 @@ from typing import Annotated
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field
+from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, RespondWorkflowTaskFailedRequest
 from temporalio.converter import PayloadCodec
 
 from bide import (
@@ -474,3 +475,43 @@ async def test_a_deadline_that_passes_while_the_result_is_read_never_makes_a_run
         run = await client.start(agent, "Go", session="s")
         deadline = (await asked(run))[0].expires_at
     assert (await run.wait()).status == "interrupted"
+
+
+async def test_an_answer_and_a_message_learn_their_fate_while_a_workflow_task_is_failing(site, endpoint, done):
+    endpoint.script(Says(calls=[Call("pay", {"amount": 1}), Call("pay", {"amount": 2})]), "Done.")
+    clerk = Agent("clerk", model=endpoint.model(), tools=[pay])
+    async with site.engine(clerk) as worker:
+        paused = await worker.run(clerk, "Go")
+    run, service, here = (await site.start()).get(paused.run_id), site.client.workflow_service, site.namespace
+
+    async def fail_the_task():  # As a worker with the wrong key does.
+        poll = PollWorkflowTaskQueueRequest(namespace=here, task_queue={"name": "bide"})
+        token = (await service.poll_workflow_task_queue(poll)).task_token
+        await service.respond_workflow_task_failed(RespondWorkflowTaskFailedRequest(namespace=here, task_token=token))
+
+    await run.resume(paused.interrupts[0].id)
+    await fail_the_task()
+    await run.resume(paused.interrupts[1].id)
+    await fail_the_task()
+    await run.send("And hurry")
+
+    await site.start(clerk, deps=done)
+    await run.result()
+    assert sorted(done) == [1, 2]
+    assert endpoint.requests[-1].transcript.count(("user", "And hurry")) == 1
+
+
+async def test_a_client_that_could_not_read_the_verdict_sends_no_answer(park, site):
+    run, [interrupt] = await park([pay], calls("pay", amount=1, to="x" * 40_000))
+    with pytest.raises(ConfigurationError, match=r"^This needs the store"):
+        await (await site.start(store=None)).get(run.id).resume(interrupt.id)
+    assert (await run.state()).interrupts == [interrupt]
+
+
+@pytest.mark.parametrize("end", ["cancel", "terminate"])
+async def test_an_answer_to_a_run_that_was_stopped_while_parked_is_refused(park, site, done, end):
+    run, [interrupt] = await park([pay], calls("pay", amount=1))
+    await getattr(site.client.get_workflow_handle(run.id), end)()
+    with pytest.raises(InterruptNotPendingError, match="withdrawn"):
+        await run.resume(interrupt.id)
+    assert done == []

@@ -151,6 +151,17 @@ async def test_a_retried_run_is_listed_once(site, endpoint, support):
     assert await listed(engine.runs(status="failed")) == []
 
 
+async def test_a_run_that_is_retried_with_no_worker_up_is_listed_as_before(site, endpoint, support):
+    endpoint.script(Raw(400, "no"))
+    async with site.engine(support) as worker:
+        with pytest.raises(ProviderError):
+            await worker.run(support, "Go", id="r", user_id="u1")
+    client = await site.start()
+    await client.get("r").retry()
+    [run] = await until(lambda: listed(client.runs(status="running")))
+    assert (run.id, run.agent, run.user_id) == ("r", support.name, "u1")
+
+
 async def test_a_run_that_continued_as_new_is_listed_once(site, endpoint, support):
     engine = await site.start(support)
     endpoint.script(Says("x" * 4_100_000, calls=[Call("approve")]))

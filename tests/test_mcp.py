@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from bide import Agent, BideError, ConfigurationError, RunCancelledError, UnavailableError
-from bide.mcp import MCPServer
 from bide.history.reader import History
+from bide.mcp import MCPServer
 from bide.worker.devserver import free_port
 from tests.endpoint import Call, Says, calls
 from tests.mcp_old_server import serve_http

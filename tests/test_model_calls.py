@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from bide import Agent, Image, LimitExceededError, ProviderError, RunConflictError
+from bide import Agent, BideError, Image, LimitExceededError, ProviderError, RunConflictError
 from tests.endpoint import Call, Endpoint, Raw, Says, calls
 from tests.site import until
 
@@ -144,6 +144,22 @@ async def test_a_message_lands_after_the_open_calls_results(site, endpoint):
     assert endpoint.requests[-1].transcript[2:] == [("tool", "seen"), ("user", "In French"), ("user", "Briefly")]
     with pytest.raises(RunConflictError, match="takes no more messages"):
         await run.send("Too late")
+
+
+async def test_a_message_to_a_run_that_fails_to_open_reaches_its_retry(site, endpoint):
+    endpoint.script("Done.")
+    prompts = []
+    run = await (await site.start()).start("clerk", "Refund order 7")
+    await run.send("No, order 8")
+    await site.start(Agent("clerk", model=endpoint.model(), instructions=lambda context: prompts[0]))
+    with pytest.raises(BideError, match="IndexError"):
+        await run.result()
+
+    prompts.append("Be brief.")
+    await run.retry()
+    await run.result()
+    assert endpoint.requests[0].transcript == [("user", "Refund order 7"), ("user", "No, order 8")]
+    await site.replay()
 
 
 async def test_a_message_sent_during_the_last_reply_still_gets_a_model_call(site, endpoint):

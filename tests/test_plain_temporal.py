@@ -5,6 +5,7 @@ import json
 
 import pytest
 from temporalio.api.common.v1 import Payload
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
@@ -138,3 +139,19 @@ async def test_malformed_signals_change_nothing(site, engine, endpoint, refunds)
     assert ((await run.result()).content, refunds) == ("Refunded.", [1])
     assert [role for role, _ in endpoint.requests[-1].transcript] == ["user", "assistant", "tool"]
     await site.replay()
+
+
+async def test_a_waiting_caller_follows_an_operators_reset(site, endpoint):
+    endpoint.script(lambda request: "Done." if request.results else calls("post"))
+    engine = await site.start(Agent("clerk", model=endpoint.model(), tools={"post": tool(approval=True)(lambda: "ok")}))
+    run = await engine.start("clerk", "Go")
+    waiting = asyncio.create_task(run.result())
+    [before] = await asked(run)
+    reset = {"workflow_execution": {"workflow_id": run.id}, "workflow_task_finish_event_id": 4, "request_id": "1"}
+    await site.client.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(namespace=site.namespace, **reset)
+    )
+    [after] = await asked(run)
+    assert after.id != before.id
+    await run.resume(after.id)
+    assert (await waiting).content == "Done."

@@ -171,6 +171,18 @@ async def test_plain_temporal_starts_obey_the_one_writer(site, clerk):
     assert await said(engine) == ["Pay", "queue", "Pay", "replace"]
 
 
+async def test_a_run_that_reuses_the_id_of_a_sessions_last_writer_does_not_hold_it(site, endpoint):
+    endpoint.script("Hello, Ann.", calls("post"), "Hello again.")
+    engine = await site.start(Agent("clerk", model=endpoint.model(), tools={"post": tool(approval=True)(lambda: "ok")}))
+    for session in ("ann", "bob"):
+        start = {"agent": "clerk", "message": "Hi", "session": session}
+        await site.client.start_workflow("AgentRun", start, id="chat", task_queue="bide")
+        await engine.get("chat").wait()
+
+    assert (await engine.run("clerk", "Hi", session="ann", if_busy="replace")).content == "Hello again."
+    assert (await engine.get("chat").state()).status == "interrupted"
+
+
 @both_stores
 async def test_a_terminated_run_lets_go_and_its_open_call_is_unknown(site, store, clerk, endpoint):
     engine = await site.start(clerk)

@@ -11,9 +11,15 @@ from pydantic import ValidationError
 from bide.agents.context import as_json
 from bide.core import visibility
 from bide.core.data import Data, dump, explain
-from bide.core.errors import ConfigurationError, InvalidAnswerError, RunConflictError, RunNotFoundError
+from bide.core.errors import (
+    ConfigurationError,
+    InvalidAnswerError,
+    RunConflictError,
+    RunNotFoundError,
+    UnavailableError,
+)
 from bide.core.interrupts import SIGNALS, AnswerSignal
-from bide.core.limits import check_size
+from bide.core.limits import check_size, check_text
 from bide.core.protocol import NOTE, Note, Sent
 from bide.core.unreadable import ANOTHER_STORE
 from bide.history.reader import History
@@ -24,6 +30,7 @@ from bide.store.values import OFFLOAD_BYTES, store_identity
 
 async def answer(history: History, name: str, interrupt_id: str, **fields: Any) -> None:
     """Return if this answer won. Otherwise raise why it changed nothing."""
+    check_text(fields.get("value"), "The answer's value")
     token = secrets.token_hex(8)
     try:
         fields = {key: as_json(value, f"The answer's {key}") for key, value in fields.items()}
@@ -43,6 +50,7 @@ async def answer(history: History, name: str, interrupt_id: str, **fields: Any) 
 
 
 async def send(history: History, message: Any) -> None:
+    check_text(message, "The message")
     token = secrets.token_hex(8)
     try:
         sent = Sent(message=message, token=token)
@@ -64,7 +72,8 @@ async def _unread_if_waiting(history: History, signal: AnswerSignal) -> Record |
     described = await history.describe()
     info = described.workflow_execution_info
     at_rest = not (info.HasField("close_time") or described.HasField("pending_workflow_task"))
-    if at_rest and visibility.is_asking(info) and NOTE in info.memo.fields:
+    # A client that cannot fetch the run's large values, and so its verdict, must learn that before it sends.
+    if at_rest and visibility.is_asking(info) and NOTE in info.memo.fields and not info.external_payload_count:
         note: Note = await history.decode(info.memo.fields[NOTE], Note)
         if signal.interrupt_id in (note.parked or ()):
             return Record(history, info.execution.run_id)
@@ -98,11 +107,14 @@ async def _signal(history: History, record: Record, name: str, payload: Data, se
     handle = history.client.get_workflow_handle(history.run_id, run_id=record.execution)
     with suppress(RunNotFoundError):  # It has ended. Its history says whether a first try of this request got through.
         await ask(lambda: unwrapped(handle.signal(name, payload)), history.run_id)
-    async for event in History(history.client, history.run_id, patient=True).events(record.execution, follow=True):
-        if event.event_id > record.last_event:
-            await record.apply(event)
-            if seen(record):
-                return True
+    try:
+        async for event in History(history.client, history.run_id, patient=True).events(record.execution, follow=True):
+            if event.event_id > record.last_event:
+                await record.apply(event)
+                if seen(record):
+                    return True
+    except (ConfigurationError, UnavailableError) as error:
+        raise type(error)(f"The {name} was sent and may well count, but that cannot be read back. {error}") from None
     return False
 
 

@@ -12,6 +12,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from bide.core.errors import ConfigurationError, UnavailableError
+from bide.history.requests import is_passing
 from bide.store.access import Access
 from bide.store.pages import Pages
 from bide.store.scope import scope_of
@@ -84,6 +85,7 @@ async def identify(client: Client, store: Store | None) -> None:
             raise ConfigurationError(
                 f"Temporal has no namespace {client.namespace!r}. Create it, or set TEMPORAL_NAMESPACE."
             ) from None
-        raise UnavailableError(f"Temporal refused the connection: {error.message}. Check its credentials.") from None
+        remedy = "Check that the server is up, then try again" if is_passing(error) else "Check its credentials"
+        raise UnavailableError(f"Temporal refused the connection: {error.message}. {remedy}.") from None
     if store:
         store.scope = scope

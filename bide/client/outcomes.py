@@ -6,6 +6,7 @@ import asyncio
 from typing import Any
 
 from pydantic import ValidationError
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.exceptions import ApplicationError
 
@@ -128,9 +129,19 @@ def output_of(run_id: str, done: Completed, shape: Shape | None) -> Any:
 
 async def _last_event(history: History) -> HistoryEvent:
     end = await history.end()
-    while successor := end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
+    while successor := await _successor(history, end):
         end = await history.end(successor)
     return end
+
+
+async def _successor(history: History, end: HistoryEvent) -> str:
+    """The execution in which the run goes on: after continue-as-new, or after a reset, which terminates the old one."""
+    if not end.HasField("workflow_execution_terminated_event_attributes"):
+        return end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+    described = await history.describe()
+    latest, was_reset = described.workflow_execution_info, described.workflow_extended_info.HasField("last_reset_time")
+    terminated = latest.status == WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_TERMINATED
+    return latest.execution.run_id if was_reset and not terminated else ""
 
 
 async def _completed(

@@ -1,12 +1,13 @@
 """Continue a failed run under its id, from its last entry."""
 
-from temporalio.api.common.v1 import Payloads
+from temporalio.api.common.v1 import Payloads, SearchAttributes
 from temporalio.api.enums.v1 import WorkflowIdReusePolicy
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 from temporalio.service import RPCError, RPCStatusCode
 
 from bide.client.connection import Connection
 from bide.client.outcomes import status_of
+from bide.core import visibility
 from bide.core.errors import RunConflictError
 from bide.core.messages import Reply
 from bide.core.opening import continuation
@@ -40,8 +41,13 @@ async def retry(connection: Connection, history: History) -> None:
         )
         if start.session:
             await Lease(connection.access, connection.client, start.session).rejoin(history.run_id, snapshot.page)
+    again = continuation(start, record.execution, resumed)
+    if not resumed:  # It never opened, so no transcript has the messages that it accepted.
+        again.sent = [*(start.sent or ()), *record.accepted] or None
     with owned_by(history.run_id):
-        payloads = await unwrapped(history.converter.encode([continuation(start, record.execution, resumed)]))
+        payloads = await unwrapped(history.converter.encode([again]))
+    # So that it is listed before a worker takes it up.
+    had, keys = info.search_attributes.indexed_fields, (visibility.AGENT, visibility.USER, visibility.LABELS)
     request = StartWorkflowExecutionRequest(
         namespace=connection.client.namespace,
         identity=connection.client.identity,
@@ -50,6 +56,7 @@ async def retry(connection: Connection, history: History) -> None:
         task_queue=described.execution_config.task_queue,
         user_metadata=described.execution_config.user_metadata,
         input=Payloads(payloads=payloads),
+        search_attributes=SearchAttributes(indexed_fields={key.name: had[key.name] for key in keys if key.name in had}),
         workflow_id_reuse_policy=WorkflowIdReusePolicy.WORKFLOW_ID_REUSE_POLICY_ALLOW_DUPLICATE_FAILED_ONLY,
         # Two retries of one failure are one request, even if the first has already run and failed again.
         request_id=record.execution,

@@ -57,10 +57,10 @@ def request_digest(start: Start) -> str:
     fields = json.loads(dump(start))
     for prompt in fields.get("prompts", ()):  # These two are made up anew when the caller leaves them out.
         del prompt["id"], prompt["timestamp"]
-    return digest({name: value for name, value in fields.items() if name not in ("trace", "earlier", "v")})
+    return digest({name: value for name, value in fields.items() if name not in ("trace", "earlier", "stream", "v")})
 
 
 def continuation(start: Start, execution: str, resumed: Resumed | None) -> Start:
     """The input of the execution that follows `execution`. Without `resumed`, it begins from the top."""
     update = {"earlier": [*(start.earlier or ()), execution], "request": request_digest(start), "resumed": resumed}
-    return start.model_copy(update=update | ({"message": None, "prompts": None} if resumed else {}))
+    return start.model_copy(update=update | ({"message": None, "prompts": None, "sent": None} if resumed else {}))

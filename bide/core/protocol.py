@@ -144,6 +144,8 @@ class Start(Versioned):
     trace: str | None = None
     parent: Parent | None = None
     resumed: Resumed | None = None
+    sent: list[Content] | None = None
+    """Messages that were accepted by an execution that failed before it opened."""
     earlier: list[str] | None = None
     """The Temporal run ids of this run's earlier executions, oldest first."""
     request: str | None = None
@@ -204,6 +206,8 @@ class Note(Versioned):
     opened: list[Interrupt] | None = None
     closed: list[Answer] | None = None
     """Interrupts that ended with no signal."""
+    unanswered: list[str] | None = None
+    """What is still open after a signal that the worker could not read, and that a reader may take for an answer."""
     parked: list[str] | None = None
     """For as long as all of these interrupts are open, nothing else can move the run."""
     snapshot: Snapshot | None = None

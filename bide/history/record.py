@@ -39,12 +39,15 @@ class Record:
         """By the token of each answer: why it changed nothing, or None if it won."""
         self.sent: dict[str, bool] = {}
         """By the token of each message: whether the run accepted it."""
+        self.accepted: list[Content] = []
+        """The messages that the run accepted."""
         self.message: Content | None = None
         """The message in the last event, if it held one that the run accepted."""
         self.pending: dict[int, ActivitySerializationContext] = {}
         """The regular activities that have not ended, by the id of the event that scheduled each."""
         self._history, self._task_queue = history, ""
         self._parked: list[str] = []
+        self._asked: dict[str, Interrupt] = {}
 
     @property
     def successor(self) -> str:
@@ -81,7 +84,10 @@ class Record:
     async def apply(self, event: HistoryEvent) -> tuple[Note | None, list[tuple[Interrupt, Answer]]]:
         """Take the next event. Returns the note that it holds, and the interrupts that it closed."""
         kind = event.WhichOneof("attributes")
-        note, answers, self.message, self.last_event = None, [], None, event.event_id
+        note, answers, self.message = None, [], None
+        # A task that is being retried shows in the history unrecorded, and the next real event takes its id.
+        if not str(kind).startswith("workflow_task_"):
+            self.last_event = event.event_id
         if kind == "workflow_execution_started_event_attributes":
             started = event.workflow_execution_started_event_attributes
             self._task_queue = started.task_queue.name
@@ -123,7 +129,11 @@ class Record:
 
     async def _take_note(self, payload: Payload) -> Note:
         note: Note = await self._history.decode(payload, Note)
-        self.ledger.open.update((each.id, each) for each in note.opened or ())
+        for interrupt in note.opened or ():
+            self.ledger.open[interrupt.id] = self._asked[interrupt.id] = interrupt
+        for interrupt_id in () if self.cancelled else note.unanswered or ():
+            if self.ledger.closed.pop(interrupt_id, None):
+                self.ledger.open[interrupt_id] = self._asked[interrupt_id]
         self.snapshot = note.snapshot or self.snapshot
         self.closing |= bool(note.closing)
         self._parked = note.parked or self._parked
@@ -143,8 +153,11 @@ class Record:
             raise ConfigurationError(ANOTHER_STORE)  # It is no stray signal, so ignoring it would misjudge the run.
         if name == "send":
             with suppress(ValidationError):
-                sent, accepted = Sent.model_validate(fields), not self.closing
-                self.sent[sent.token or ""], self.message = accepted, sent.message if accepted else None
+                sent = Sent.model_validate(fields)
+                self.sent[sent.token or ""] = not self.closing
+                if not self.closing:
+                    self.message = sent.message
+                    self.accepted.append(sent.message)
             return []
         with suppress(ValidationError):
             signal = AnswerSignal.model_validate(fields)

@@ -1,6 +1,7 @@
 """Make requests of Temporal, and give their failures as bide's errors."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -11,6 +12,8 @@ from bide.core.data import clip
 from bide.core.errors import BideError, RunNotFoundError, UnavailableError
 
 T = TypeVar("T")
+
+logger = logging.getLogger("bide")
 
 _PASSING = {
     RPCStatusCode.UNAVAILABLE,
@@ -30,6 +33,7 @@ def is_passing(error: RPCError) -> bool:
 
 async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *, patient: bool = False) -> T:
     """Make a request of Temporal, with bide's errors. A patient one rides out a restart of the server."""
+    warned = False
     while True:
         try:
             return await request()
@@ -42,6 +46,9 @@ async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *,
                 raise UnavailableError(
                     f"Temporal did not answer: {error.message}. Check that the server is up, then try again."
                 ) from None
+            if not warned and error.status == RPCStatusCode.UNAVAILABLE:
+                warned = True
+                logger.warning("Temporal is not answering (%s). Waiting for it to come back.", error.message)
         await asyncio.sleep(0.25)
 
 

@@ -86,8 +86,9 @@ class Lease:
         for index, (run_id, since) in enumerate(claims):
             if live and if_busy == "queue":
                 return [*live, *claims[index:]]  # Whether these have ended matters only once the first has.
+            history = History(self._client, run_id)
             try:
-                described = await History(self._client, run_id).describe()
+                described = await history.describe()
             except RunNotFoundError:
                 if time.time() - since > _TIME_TO_START:
                     continue
@@ -97,10 +98,11 @@ class Lease:
                 info = described.workflow_execution_info
                 if info.status != WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING:
                     continue
+                if (await history.start(info.execution.run_id)).session != self._session:
+                    continue  # The claim's run has ended, and another has its id.
                 # A run that was asked to cancel is about to end, so waiting for it is no surprise to anyone.
                 if if_busy == "fail" and not described.workflow_extended_info.cancel_requested:
-                    asking = visibility.STATUS.name in info.search_attributes.indexed_fields
-                    parked = asking and bool((await History(self._client, run_id).record()).interrupts)
+                    parked = visibility.is_asking(info) and bool((await history.record()).interrupts)
                     raise self._busy(run_id, parked=parked)
             live.append((run_id, since))
         return live

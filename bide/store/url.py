@@ -43,7 +43,7 @@ def _sqlite(rest: str) -> Location:
             "A SQLite URL has three slashes before a relative path, and four before an absolute one: "
             "sqlite:///store.db or sqlite:////var/lib/bide/store.db."
         )
-    if "?" in rest:
+    if re.search(r"\?[^/]*(=|$)", rest):
         raise ConfigurationError("A SQLite store's URL takes no options, since bide sets its own. End it before the ?.")
     file = Path(rest[1:]).expanduser().absolute()
     return Location(f"sqlite:///{file}", file=file)

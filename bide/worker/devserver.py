@@ -56,7 +56,8 @@ class DevServer:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 command = process.cmdline()
-                if f"--db-filename={database}" in command and process.username() == psutil.Process().username():
+                here = f"--db-filename={database.name}" in command and Path(process.cwd()) == database.parent
+                if here and process.username() == psutil.Process().username():
                     flags = dict(flag.split("=", 1) for flag in command if "=" in flag)
                     return cls(process, database, int(flags["--port"]), int(flags["--ui-port"]))
         return None
@@ -64,7 +65,8 @@ class DevServer:
     @classmethod
     def start(cls, binary: Path, database: Path, port: int, ui_port: int, *, durable: bool = True) -> "DevServer":
         command = [
-            *(str(binary), "server", "start-dev", f"--db-filename={database}"),
+            # Only the name, since the server reads it as a URI, in which a folder's # or % is syntax.
+            *(str(binary), "server", "start-dev", f"--db-filename={database.name}"),
             *(f"--ip={HOST}", f"--port={port}", f"--ui-port={ui_port}"),
             *("--sqlite-pragma=journal_mode=WAL", f"--sqlite-pragma=synchronous={'FULL' if durable else 'OFF'}"),
             *(f"--dynamic-config-value={name}={value}" for name, value in SETTINGS.items()),

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import logging
 import sys
 import threading
 from datetime import timedelta
@@ -60,6 +61,8 @@ class WorkerThread:
             with asyncio.Runner(loop_factory=new_event_loop) as runner:
                 runner.run(self._serve())
         except BaseException as error:
+            if self._ready.done():  # Only serve() would hear of it before the engine closes.
+                logging.getLogger("bide").exception("The worker for task queue %r has stopped", self._task_queue)
             (self._ended if self._ready.done() else self._ready).set_exception(error)
         else:
             self._ended.set_result(None)

@@ -40,6 +40,7 @@ class Inbox:
         self._waits: dict[str, _Wait] = {}
         self._signals_out = asyncio.Semaphore(8)
         self._tasks: list[asyncio.Task[None]] = []
+        self._restating = False
         board.before_sending = self._show
         for call in journal.step.open.values():
             if call.pause and call.waiting:  # Carried over by continue-as-new, and known to all already.
@@ -84,6 +85,11 @@ class Inbox:
             # Past the deadline, only the history can tell whether the server had the answer in time.
             answer = None if interrupt.is_due(workflow.now()) else self.ledger.judge(outcome, signal, workflow.now())
             self._begin_closing(self._waits[interrupt.id], answer)
+
+    def restate(self) -> None:
+        """Tell readers what is open, once all the signals at hand have been judged."""
+        self._restating = True
+        self._board.schedule()
 
     def withdraw(self, interrupt_ids: list[str]) -> None:
         for interrupt_id in interrupt_ids:
@@ -168,6 +174,9 @@ class Inbox:
     def _show(self) -> None:
         self._tasks = [task for task in self._tasks if not task.done()]
         interrupts = list(self.ledger.open.values())
+        if self._restating and interrupts:
+            self._board.note().unanswered = [each.id for each in interrupts if self.is_open(each.id)]
+        self._restating = False
         if (ids := list(self.ledger.open)) == self._shown:
             return
         self._shown = ids

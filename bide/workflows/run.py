@@ -73,7 +73,7 @@ class AgentRun:
         self._inbox = Inbox(self._journal, self._board, self._dispatcher)
         self._subagents = Subagents(self._journal, self._dispatcher, self._inbox)
         self._signals = Signals(self._journal, self._dispatcher, self._board, self._inbox, self._subagents)
-        self._signals.messages += self._start.resumed.sent if self._start.resumed else []
+        self._signals.messages += self._start.resumed.sent if self._start.resumed else self._start.sent or []
 
     @workflow.run
     async def run(self, *args: Any) -> Completed:

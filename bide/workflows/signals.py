@@ -59,6 +59,8 @@ class Signals:
         stray = unreadable and not (pinned and store_of(payload) == pinned.store)
         # The marker keeps it ignored in a replay on a worker that could read it.
         if (stray or workflow.unsafe.is_replaying()) and workflow.patched(f"unreadable-{self._count}"):
+            workflow.logger.warning("Ignored a signal that cannot be read here. Check its sender's codec and store.")
+            self._inbox.restate()
             return False
         if unreadable:
             raise unreadable
