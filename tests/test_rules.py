@@ -242,19 +242,23 @@ def test_calls_that_differ_are_no_repeats(others, name, one, other):
 def test_a_doubt_covers_the_call_as_written_and_as_edited(written, edit, new_edit, defaults):
     state = Attempted(call=ToolCall(id="1", name="pay", arguments=written, key="key"), edit=edit, new_edit=new_edit)
     forms = written, {**written, **edit, **new_edit}
-    assert doubts_about(state, defaults) == {fingerprint("pay", form, defaults): "key" for form in forms}
+    assert doubts_about(state, defaults) == {"key": sorted({fingerprint("pay", form, defaults) for form in forms})}
 
 
 @seeded
-@given(st.lists(st.dictionaries(names, st.sampled_from(["", "key 1", "key 2"])), max_size=6), st.integers(0, 6))
+@given(
+    st.lists(st.dictionaries(st.sampled_from(["key 1", "key 2"]), st.lists(names, max_size=2)), max_size=6),
+    st.integers(0, 6),
+)
 def test_a_doubt_stands_until_it_is_lifted_across_any_break_in_the_run(changes, cut):
     results = [ToolResult(call_id="1", name="pay", content="", doubts=each) for each in changes]
-    last = {mark: key for each in changes for mark, key in each.items()}
+    standing = {}
+    for key, marks in (item for each in changes for item in each.items()):
+        standing[key] = standing.get(key, set()) | set(marks) if marks else set()
     carried = fold_doubts({}, results[:cut])
     before = dict(carried)
-    assert fold_doubts(carried, ENTRIES.validate_json(dump(results[cut:]))) == {
-        m: key for m, key in last.items() if key
-    }
+    after = fold_doubts(carried, ENTRIES.validate_json(dump(results[cut:])))
+    assert after == {key: sorted(marks) for key, marks in standing.items() if marks}
     assert carried == before
 
 

@@ -234,3 +234,25 @@ async def test_what_a_subagent_did_before_it_broke_off_keeps_its_key(site, endpo
     result = await (await site.start(top)).run(top, "Go")
     assert ([each.status for each in result.tool_results], keys) == (["error", "ok"], keys[:1] * 2)
     await site.replay()
+
+
+async def test_an_idempotent_call_of_a_subagent_that_then_failed_keeps_its_key(site, endpoint, agent):
+    keys = []
+
+    @tool(idempotent=True)
+    def charge(ctx: ToolContext) -> str:
+        keys.append(ctx.idempotency_key)
+        return "charged"
+
+    bill = calls("biller", message="Bill")
+    endpoint.script(bill, calls("charge"), Raw(400, "no"), bill, calls("charge"), "Billed.", "Done.")
+    top = agent("top", agent("biller", charge))
+    await (await site.start(top)).run(top, "Go")
+    assert keys == [keys[0], keys[0]]
+
+
+async def test_a_subagents_output_may_be_null(site, endpoint, agent):
+    endpoint.script(calls("finder", message="Go"), calls("final_answer", value=None), "Done.")
+    top = agent("top", agent("finder", output=int | None))
+    [result] = (await (await site.start(top)).run(top, "Go")).tool_results
+    assert result.content == "null"

@@ -4,8 +4,10 @@ import asyncio
 import sys
 import threading
 import time
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from bide import Agent, RunCancelledError, ToolContext, ToolError, tool
 from bide.testing import ScriptedModel
@@ -338,3 +340,80 @@ async def test_more_runs_than_the_sdks_default_can_be_inside_inline_calls(site):
     await asyncio.gather(*(engine.start(agent, "Go") for _ in range(110)))
     await until(lambda: len(inside) >= 110)
     release.set()
+
+
+async def test_an_edit_of_an_unknown_call_that_a_validator_refused_is_forgotten(start):
+    paid = []
+
+    def positive(amount):
+        assert amount > 0
+        return amount
+
+    @tool(on_unknown="ask", timeout=1)
+    async def pay(to: str, amount: Annotated[int, AfterValidator(positive)]) -> str:
+        paid.append((to, amount))
+        if len(paid) == 1:
+            await asyncio.Event().wait()
+        return "paid"
+
+    run = await start([pay], calls("pay", to="alice", amount=250))
+    [first] = (await run.wait()).interrupts
+    await run.resume(first.id, arguments={"to": "bob", "amount": -1})
+    [again] = (await run.wait()).interrupts
+    assert again.arguments == {"to": "alice", "amount": 250}
+    await run.resume(again.id, arguments={"amount": 100})
+    await run.result()
+    assert paid == [("alice", 250), ("alice", 100)]
+
+
+@pytest.mark.parametrize("again", [{"on_unknown": "ask"}, {"idempotent": True}], ids=str)
+async def test_a_refusal_on_the_second_go_does_not_hide_that_the_first_may_have_gone_through(start, again):
+    paid = []
+
+    @tool(timeout=1, **again)
+    async def pay() -> str:
+        paid.append(1)
+        if len(paid) == 1:
+            await asyncio.Event().wait()
+        raise ToolError("Insufficient funds.")
+
+    run = await start([pay], calls("pay"))
+    for interrupt in (await run.wait()).interrupts:
+        await run.resume(interrupt.id)
+    [result] = (await run.result()).tool_results
+    assert result.content == "Insufficient funds.\nAn earlier attempt at this call may have gone through."
+
+
+@pytest.mark.parametrize("together", [True, False])
+async def test_doubtful_calls_that_are_alike_each_keep_their_key(start, together):
+    keys = []
+
+    async def buy(ctx: ToolContext) -> str:
+        keys.append(ctx.idempotency_key)
+        if len(keys) <= 2:
+            raise TimeoutError
+        return "bought"
+
+    twice = Says(calls=[Call("buy"), Call("buy")])
+    repeats = [twice] if together else [calls("buy"), calls("buy")]
+    run = await start([buy], twice, *repeats, calls("buy"))
+    assert await statuses(run) == ["error", "error", "ok", "ok", "ok"]
+    assert set(keys[:2]) == set(keys[2:4])
+    assert len(set(keys)) == 3
+
+
+async def test_a_tool_that_stops_itself_on_a_cancel_is_not_said_never_to_have_begun(start):
+    began = threading.Event()
+
+    def mail(ctx: ToolContext) -> str:
+        began.set()
+        while not ctx.cancelled:
+            time.sleep(0.01)
+        raise asyncio.CancelledError
+
+    run = await start([mail], calls("mail"), heartbeat_timeout=2)
+    await until(began.is_set)
+    await run.cancel()
+    with pytest.raises(RunCancelledError) as raised:
+        await run.result()
+    assert raised.value.messages[-1].status == "unknown"

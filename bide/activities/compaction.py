@@ -17,7 +17,7 @@ _REQUEST_QUOTED = 4_000
 _ATTACHMENT_SIZE = 4_000
 _GAP_SIZE = 80
 _SUMMARY_NOTE = "[The earlier conversation no longer fits, and was replaced by this summary.]\n"
-_REFUSED_NOTE = "[A message was left out here, because the provider refused it.]"
+_REFUSED_NOTE = "[A message was left out here, because it got no reply and the provider may be refusing it.]"
 _INSTRUCTIONS = (
     "You condense the record of an assistant's work, so that it can go on without it. Keep what the user wants, "
     "decisions, facts, identifiers, and every action taken with its outcome, above all those that must not be "

@@ -1,5 +1,6 @@
 """bide's activities as Temporal sees them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -52,9 +53,12 @@ class Activities:
     async def _notify(self, notice: Notice, attempt: Attempt) -> Report:
         try:
             # A parent and its subagent may share a hook, which then hears of the event once.
-            for hook in dict.fromkeys(self._host.agent(name).notify for name in notice.agents):
-                if hook:
-                    await self._host.run("A notify hook", partial(call, hook, notice.events[0]), _NOTIFY_TIMEOUT)
+            hooks = dict.fromkeys(self._host.agent(name).notify for name in notice.agents)
+            tellings = [partial(call, hook, notice.events[0]) for hook in hooks if hook]
+            runs = [self._host.run("A notify hook", each, _NOTIFY_TIMEOUT) for each in tellings]
+            for failure in await asyncio.gather(*runs, return_exceptions=True):  # One that fails silences no other.
+                if isinstance(failure, BaseException):
+                    raise failure
         except BideError as error:
             raise Retry(error, min(2.0 ** min(attempt.number - 2, 10), 600)) from None
         return Report()

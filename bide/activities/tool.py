@@ -48,7 +48,7 @@ async def call_tool(host: Host, attempt: Attempt, task: Task) -> Report:
         entry.ctx.cancelled = True  # Set before `began` is read: the entry sets that, and then reads this.
         if entry.began and attempt.stopped == "cancelled":
             await asyncio.wait([running], timeout=_GRACE)
-        if running.cancel():
+        if running.cancel() or running.cancelled():  # The tool may have stopped itself.
             return entry.given_up(spec.timeout)
     report = running.result()
     if report is None:
@@ -209,6 +209,9 @@ class _Entry:
         return self._within_limit(Report(entries=self._new_items(), question=question))
 
     def _result(self, status: ToolStatus, content: str) -> Report:
+        again = self._attempt.began_before or UNKNOWN_KEY in (self._state.answers or ())
+        if again and status != "ok" and not self.failed:
+            content += "\nAn earlier attempt at this call may have gone through."
         report = Report(entries=[*self._new_items(), self._state.result(status, content)])
         report.raised = (status != "ok" and self._attempt.began_before) or None
         return self._within_limit(report, content)

@@ -92,6 +92,7 @@ class Agent(Generic[OutputT]):
         self.middleware, self.item_types = tuple(middleware), tuple(item_types)
         self.workdir = None if workdir is None else Path(workdir).expanduser()
 
+        self.output = output
         self.output_shape = None if output is None else Shape(output, f"The output of agent {name!r}")
         if output_retries == "default":
             output_retries = 0 if output_mode == "prompted" else 2

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from bide.core.data import dump
-from bide.core.messages import Reply, Usage
+from bide.core.messages import Doubts, Reply, Usage
 from bide.core.protocol import Excerpt, ExcerptRequest, Pinned, Position, Snapshot, Start
 from bide.core.step import Step, fold_doubts
 from bide.core.transcript import Compaction, Conclusion, Entry
@@ -38,7 +38,7 @@ class Journal:
         self.step = Step()
         self.usage, self.iterations, self.corrections = Usage(), 0, 0
         self.doubts = dict(start.parent.doubts or {}) if start.parent else {}
-        self.effects: dict[str, str] = {}
+        self.effects: Doubts = {}
         """In a subagent, the calls that went through. They become doubts if its parent never hears how it ended."""
         self.last_reply = ""
         self.bytes_written = 0
@@ -51,7 +51,7 @@ class Journal:
             self.effects = past.effects or {}
             self.last_reply, self.bytes_written = resumed.last_reply or "", 0
 
-    def open(self, pinned: Pinned, page: str | None, base: int, doubts: dict[str, str], tail: list[Entry]) -> None:
+    def open(self, pinned: Pinned, page: str | None, base: int, doubts: Doubts, tail: list[Entry]) -> None:
         """Begin where another execution, or the session's last turn, left off."""
         self.tail = Unsealed(page, base, [], [zlib.crc32(dump([page, pinned]))], [])
         self.pinned = pinned

@@ -12,6 +12,8 @@ from bide.core.data import Data
 
 FinishReason = Literal["stop", "tool_use", "length", "content_filter", "error", "other"]
 ToolStatus = Literal["ok", "error", "rejected", "cancelled", "unknown"]
+Doubts = dict[str, list[str]]
+"""Calls that may have gone through: for each one's idempotency key, the fingerprints by which a repeat is known."""
 
 
 class Text(Data):
@@ -128,8 +130,8 @@ class ToolResult(Data):
     name: str
     status: ToolStatus = "ok"
     content: str
-    doubts: dict[str, str] | None = None
-    """Calls that may have gone through, from fingerprint to idempotency key. An empty key lifts a doubt."""
+    doubts: Doubts | None = None
+    """What this result adds to the run's doubts. A key with no fingerprints lifts one."""
 
 
 Message = UserMessage | Reply | ToolResult

@@ -13,7 +13,7 @@ from bide.core.errors import ConfigurationError
 from bide.core.events import Event
 from bide.core.interrupts import Answer, Interrupt
 from bide.core.limits import check_depth
-from bide.core.messages import Content, Usage, text_as_parts
+from bide.core.messages import Content, Doubts, Usage, text_as_parts
 from bide.core.step import Attempted, Step
 from bide.core.transcript import Entry, Prompt
 
@@ -98,8 +98,8 @@ class Snapshot(Data):
     tail: list[Entry] = []
     usage: Usage = Field(default_factory=Usage)
     iterations: int = 0
-    doubts: dict[str, str] | None = None
-    effects: dict[str, str] | None = None
+    doubts: Doubts | None = None
+    effects: Doubts | None = None
     streamed: bool = False
 
 
@@ -124,7 +124,7 @@ class Parent(Data):
     root_id: str
     session: str | None = None
     budget: int | None = None
-    doubts: dict[str, str] | None = None
+    doubts: Doubts | None = None
 
 
 class Start(Versioned):
@@ -192,6 +192,8 @@ class Completed(Versioned):
     status: Literal["completed"] = "completed"
     content: str
     output: Any = None
+    typed: bool | None = None
+    """There is an output, even if it is null."""
     source: Any = None
     """The output as the model wrote it, where validation changed it."""
     cut_off: bool | None = None
@@ -245,7 +247,7 @@ class Bulletin(Versioned):
     withdrawn: list[str] = []
     parked: list[str] | None = None
     usage: Usage
-    doubts: dict[str, str] | None = None
+    doubts: Doubts | None = None
 
 
 class Notice(Versioned):
@@ -294,7 +296,7 @@ class Report(Versioned):
     """Marks the report that opens a run. Its `entries` close an earlier turn, and are no events of this one."""
     page: str | None = None
     base: int | None = None
-    doubts: dict[str, str] | None = None
+    doubts: Doubts | None = None
     question: Question | None = None
     refusal: str | None = None
     """The approver's edit failed validation, so the same question is open again."""

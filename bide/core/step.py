@@ -9,7 +9,7 @@ from pydantic import Field
 from bide.core.data import Data, digest, dump, meaning
 from bide.core.errors import ConfigurationError
 from bide.core.interrupts import Answer
-from bide.core.messages import Reply, ToolCall, ToolResult, ToolStatus, UserMessage
+from bide.core.messages import Doubts, Reply, ToolCall, ToolResult, ToolStatus, UserMessage
 from bide.core.transcript import Conclusion, Entry, Item, Pause
 
 APPROVAL_KEY = "bide:approval"
@@ -60,12 +60,14 @@ class OpenCall(Data):
 
     def paused(self, pause: Pause) -> None:
         state = self.state
-        if pause.key == UNKNOWN_KEY:  # No worker reported, so these arguments were never validated.
+        # After an edit that was refused, the arguments are the same as before, and the edit is forgotten.
+        arguments = meaning(pause.interrupt.arguments)
+        if pause.key != UNKNOWN_KEY:
+            if arguments != meaning(state.shown):
+                state.edit, state.shown = state.edits or None, pause.interrupt.arguments
+        elif not self.pause or arguments != meaning(self.pause.interrupt.arguments):
+            # No worker reported, so these arguments were never validated.
             state.edit, state.shown = state.edits or None, state.settled or None
-        elif meaning(pause.interrupt.arguments) != meaning(
-            state.shown
-        ):  # They are the same after an edit that was refused.
-            state.edit, state.shown = state.edits or None, pause.interrupt.arguments
         state.new_edit, state.kept = None, pause.kept
         if state.answers:
             state.answers.pop(pause.key, None)
@@ -161,17 +163,22 @@ def fingerprint(tool: str, arguments: Mapping[str, Any], defaults: Mapping[str, 
     return meaning(tool, given)
 
 
-def doubts_about(state: Attempted, defaults: Mapping[str, Any]) -> dict[str, str] | None:
+def doubts_about(state: Attempted, defaults: Mapping[str, Any]) -> Doubts | None:
     """Every form in which the model might repeat a call: as it wrote it, and as a person changed it."""
     call = state.call
     forms = (call.arguments, {**call.arguments, **state.edits})
-    return {fingerprint(call.name, form, defaults): call.key for form in forms} if call.key else None
+    return {call.key: sorted({fingerprint(call.name, form, defaults) for form in forms})} if call.key else None
 
 
-def fold_doubts(doubts: dict[str, str], entries: Iterable[Entry]) -> dict[str, str]:
+def fold_doubts(doubts: Doubts, entries: Iterable[Entry]) -> Doubts:
     for entry in entries:
         if type(entry) is ToolResult and entry.doubts:
-            doubts = {name: key for name, key in {**doubts, **entry.doubts}.items() if key}
+            doubts = dict(doubts)
+            for key, marks in entry.doubts.items():
+                if marks:
+                    doubts[key] = sorted({*doubts.get(key, ()), *marks})
+                else:
+                    doubts.pop(key, None)
     return doubts
 
 

@@ -34,12 +34,18 @@ class Calls:
 
     def give_keys(self, reply: Reply) -> None:
         """A repeat of a call that may have gone through gets that call's idempotency key. Any other gets a new one."""
+        doubted: dict[str, list[str]] = {}
+        for key, marks in self._journal.doubts.items():
+            for mark in marks:
+                doubted.setdefault(mark, []).append(key)
         for place, call in enumerate(reply.tool_calls):
             tool = self._pinned.tools.get(call.name)
             mark = fingerprint(call.name, call.arguments, tool.defaults if tool else {})
-            earlier = self._journal.doubts.get(mark)
-            call.key = earlier or digest(workflow.info().run_id, self._journal.position.count, place, mark)
-            call.repeats = True if earlier else None
+            if keys := doubted.get(mark):
+                # Calls that were alike get a key each, and any beyond their number share the last.
+                call.key, call.repeats = keys.pop(0) if len(keys) > 1 else keys[0], True
+            else:
+                call.key, call.repeats = digest(workflow.info().run_id, self._journal.position.count, place, mark), None
 
     async def settle(self, call: OpenCall, budget: int | None) -> None:
         """Enter the tool until it has a result, parking whenever it asks for an answer."""
@@ -188,9 +194,9 @@ class Calls:
         if raised or result.status == "unknown" or (call.doubtful and result.status != "ok"):
             result.doubts = doubts_about(call.state, tool.defaults)
         elif result.status == "ok":
-            if call.state.call.repeats:
-                result.doubts = {mark: "" for mark, key in self._journal.doubts.items() if key == call.state.call.key}
-            if self._journal.start.parent and not tool.idempotent:
+            if call.state.call.repeats and call.state.call.key:
+                result.doubts = {call.state.call.key: []}
+            if self._journal.start.parent and not tool.inline:  # An idempotent tool may be so only by its key.
                 self._journal.effects |= doubts_about(call.state, tool.defaults) or {}
 
 

@@ -1,11 +1,12 @@
 """Deliver events to `notify` hooks, apart from the run that they are about."""
 
+import asyncio
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError
 
+from bide.core.events import Event
 from bide.core.protocol import NOTICE_WORKFLOW, Notice
 
 
@@ -13,9 +14,10 @@ from bide.core.protocol import NOTICE_WORKFLOW, Notice
 class AgentNotice:
     @workflow.run
     async def run(self, notice: Notice) -> None:
-        failures = []
-        for event in notice.events:
-            try:
+        slots = asyncio.Semaphore(64)  # One workflow task may carry 4 MB.
+
+        async def deliver(event: Event) -> None:
+            async with slots:
                 await workflow.execute_activity(
                     "notify",
                     Notice(agents=notice.agents, events=[event]),
@@ -24,7 +26,8 @@ class AgentNotice:
                     heartbeat_timeout=timedelta(seconds=30),
                     retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=10), maximum_attempts=150),
                 )
-            except ActivityError as failure:
-                failures.append(failure)
-        if failures:
-            raise failures[0]
+
+        # Side by side, so that an event which a hook cannot take holds up no other.
+        for failure in await asyncio.gather(*map(deliver, notice.events), return_exceptions=True):
+            if failure:
+                raise failure

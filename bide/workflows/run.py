@@ -13,7 +13,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError, FailureError
 
-from bide.core.errors import BideError
+from bide.core.errors import BideError, UnavailableError
 from bide.core.events import EndEvent
 from bide.core.journal import LIVE, Journal
 from bide.core.limits import MODEL_TIMEOUT
@@ -189,6 +189,7 @@ class AgentRun:
         return Completed(
             content=content,
             output=output,
+            typed=True if conclusion else None,
             source=source,
             cut_off=self._journal.step.cut_off or None,
             snapshot=self._snapshot(),
@@ -206,13 +207,15 @@ class AgentRun:
         if self._start.parent:  # Its parent's model may well ask for the same again.
             self._journal.doubts = self._journal.doubts | self._journal.effects
             self._board.bulletin()
-        await self._close(self._end_event(status="cancelled" if cancelled else "failed", error=str(error)))
+        await self._close(self._end_event(status="cancelled" if cancelled else "failed", error=str(error)), error)
         if cancelled:
             return CancelledError("Cancelled")
         return to_failure(error)
 
-    async def _close(self, end: EndEvent) -> None:
-        if self._journal.pinned and self._journal.pinned.notify:
+    async def _close(self, end: EndEvent, error: BideError | None = None) -> None:
+        # A run that never opened cannot know whether its agent has a hook, unless no worker has that agent.
+        pinned = self._journal.pinned
+        if pinned.notify if pinned else not isinstance(error, UnavailableError):
             self._board.notify([self._start.agent], end)
         if self._board.busy:
             self._board.close()

@@ -8,7 +8,7 @@ from temporalio.exceptions import ApplicationError, FailureError
 from bide.core.data import dump
 from bide.core.journal import Journal
 from bide.core.markdown import verbatim
-from bide.core.messages import ToolResult, Usage
+from bide.core.messages import Doubts, ToolResult, Usage
 from bide.core.protocol import SUBAGENT_MARK, WORKFLOW, Bulletin, Completed, Parent, Start
 from bide.core.step import Attempted
 from bide.workflows.dispatch import Dispatcher, Stopped
@@ -18,7 +18,7 @@ from bide.workflows.inbox import Inbox
 @dataclass
 class _Child:
     call_id: str
-    doubts: dict[str, str]
+    doubts: Doubts
     usage: Usage = field(default_factory=Usage)
     asked: list[str] = field(default_factory=list)
     parked: list[str] | None = None
@@ -71,8 +71,8 @@ class Subagents:
         self._journal.usage += child.usage
         self._inbox.withdraw(child.asked)
         # What the subagent left in doubt holds for whoever repeats that call later, at any level.
-        changed = {name: key for name, key in child.doubts.items() if inherited.get(name) != key}
-        result.doubts = changed | {name: "" for name in inherited if name not in child.doubts} or None
+        changed = {key: marks for key, marks in child.doubts.items() if inherited.get(key) != marks}
+        result.doubts = changed | {key: [] for key in inherited if key not in child.doubts} or None
         return result
 
     async def _await(self, child_id: str, start: Start, state: Attempted) -> ToolResult:
@@ -109,4 +109,4 @@ class Subagents:
             return state.result("error", f"{problem} It wrote: {done.content}")
         if self._journal.start.parent:
             self._journal.effects |= effects
-        return state.result("ok", done.content if done.output is None else dump(done.output).decode())
+        return state.result("ok", dump(done.output).decode() if done.typed else done.content)
