@@ -99,7 +99,8 @@ def _checked_key(id: object, key: object) -> bytes:
     text = re.sub(r"[\s\ufeff'\"=]", "", key) if isinstance(key, str) else ""
     with suppress(ValueError):
         is_hex = len(text) == 2 * _KEY_BYTES
-        raw = bytes.fromhex(text) if is_hex else base64.b64decode(f"{text}=", altchars="-_", validate=True)
+        standard = text.replace("-", "+").replace("_", "/")
+        raw = bytes.fromhex(text) if is_hex else base64.b64decode(f"{standard}=", validate=True)
         if len(raw) == _KEY_BYTES:
             return raw
     raise ConfigurationError(

@@ -1,5 +1,7 @@
 """Fixtures for the whole suite: a namespace of a real Temporal server, a model endpoint, and PostgreSQL."""
 
+import signal
+
 import pytest
 
 from tests.endpoint import Endpoint
@@ -7,6 +9,9 @@ from tests.postgres import Postgres
 from tests.site import Site
 
 pytest_plugins = ["bide.testing.fixtures"]
+
+# A shell's background job ignores Ctrl-C, and so would each process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -86,6 +86,8 @@ class Person:
             assert reply.content_type == "text/event-stream"
             while not events or events[-1]["type"] != upto:
                 lines = (await reply.content.readuntil(b"\n\n")).decode().strip().split("\n")
+                if lines[0].startswith(":"):  # A keep-alive.
+                    continue
                 fields = dict(line.split(": ", 1) for line in lines)
                 events.append(json.loads(fields["data"]))
                 assert fields["id"] == events[-1]["cursor"]
