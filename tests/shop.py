@@ -51,3 +51,6 @@ tools = [
 support = Agent("support", model=MODEL, tools=tools)
 middle = Agent("middle", model=MODEL, instructions="middle", tools=[lookup, support])
 top = Agent("top", model=MODEL, instructions="top", tools=[lookup, middle])
+front = Agent(
+    "front", model=MODEL, tools=[tool(lambda: "", name=each, task_queue="back") for each in ("first", "second")]
+)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from temporalio.converter import PayloadCodec
 
-from bide import Agent, RunCancelledError, tool
+from bide import Agent, RunCancelledError, ToolContext, tool
 from bide.worker.embedded import embedded_server
 from tests.endpoint import Call, Says, calls
 from tests.postgres import Postgres
@@ -107,6 +107,37 @@ async def test_a_model_call_whose_worker_died_is_made_again(site, endpoint):
     worker.kill()
     assert (await run.result()).content == "Whole."
     assert endpoint.requests[2].body == endpoint.requests[1].body
+
+
+async def test_a_query_that_overtakes_a_dead_workers_task_leaves_a_history_that_replays(site, endpoint):
+    """The query and the task each wait a second for the dead worker. One call's question is recorded in between."""
+    endpoint.script(Says(calls=[Call("first"), Call("second")]), "Done.")
+    worker = await site.spawn("tests.shop:front", heartbeat_timeout=30)
+    gates, entered = {"first": asyncio.Event(), "second": asyncio.Event()}, []
+
+    def asking(name):
+        async def ask(ctx: ToolContext) -> None:
+            entered.append(name)
+            await gates[name].wait()
+            ctx.ask("Go on?")
+
+        return tool(ask, name=name)
+
+    front = Agent("front", model=endpoint.model(), tools=[asking(name) for name in gates])
+    engine = await site.start(front, task_queue="back")
+    run = await (await site.start()).start("front", "Go")
+    await until(lambda: len(entered) == 2)
+    worker.kill()
+    await site.start(front)
+
+    query = asyncio.create_task(site.client.get_workflow_handle(run.id).query("__temporal_workflow_metadata"))
+    await asyncio.sleep(0.5)  # Half of the query's wait.
+    gates["first"].set()
+    await query
+    gates["second"].set()
+
+    assert len((await engine.get(run.id).wait()).interrupts) == 2
+    await site.replay()
 
 
 async def test_a_model_call_that_wakes_after_its_run_has_moved_on_sends_nothing(site, endpoint, caplog):

@@ -6,6 +6,7 @@ import pytest
 from temporalio.client import Client
 
 from bide import Agent, BideError, ConfigurationError, Engine, RunConflictError, RunNotFoundError, UnavailableError
+from bide.history.reader import History
 from bide.testing import ScriptedModel
 
 
@@ -116,3 +117,10 @@ async def test_two_engines_can_share_a_callers_client(site):
     client = await Client.connect(site.address, namespace=site.namespace)
     async with Engine([greeter()], client=client, store=site.store), Engine(client=client) as caller:
         assert (await caller.run("greeter", "Hi")).content == "Hello."
+
+
+async def test_a_server_that_does_not_know_the_namespace_yet_is_not_taken_to_lack_the_run(site):
+    """As just after its start. Taken at its word, it would free a session or let prune delete a run's values."""
+    starting = await Client.connect(site.address, namespace="not-loaded-yet")
+    with pytest.raises(UnavailableError, match="not-loaded-yet"):
+        await History(starting, "r").describe()

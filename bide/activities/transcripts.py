@@ -10,14 +10,14 @@ from typing import NamedTuple
 from cachetools import TTLCache
 from temporalio import activity
 from temporalio.client import Client, WorkflowQueryFailedError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from bide.core.data import dump
 from bide.core.errors import UnavailableError
 from bide.core.journal import LIVE
 from bide.core.protocol import Excerpt, ExcerptRequest, Pinned, Position, Start
 from bide.core.transcript import Entry
-from bide.history.requests import unwrapped
+from bide.history.requests import is_gone, unwrapped
 from bide.store.pages import Pages
 
 logger = logging.getLogger("bide")
@@ -84,7 +84,7 @@ class Transcripts:
                 excerpt: Excerpt = await unwrapped(handle.query("excerpt", request, result_type=Excerpt))
                 return excerpt
             except (RPCError, WorkflowQueryFailedError) as error:
-                gone = isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND
+                gone = isinstance(error, RPCError) and is_gone(error)
                 if gone or activity.is_worker_shutdown():
                     raise UnavailableError("The run's transcript could not be fetched.") from None
                 logger.warning("Could not fetch the transcript of run %r yet: %s", info.workflow_id, error)

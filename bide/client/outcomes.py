@@ -38,7 +38,7 @@ async def outcome(
     history = History(connection.client, run_id, patient=True)
     ending = asyncio.create_task(_last_event(history))
     connection.waiting.add(ending)
-    delay, length = _FIRST_POLL if just_started else 0, 0
+    delay, seen = _FIRST_POLL if just_started else 0, ("", 0)
     try:
         while not (await asyncio.wait([ending], timeout=_pace(connection, delay, or_pause)))[0]:
             delay = min(max(2 * delay, _FIRST_POLL / 8), _SLOWEST_POLL)
@@ -48,8 +48,9 @@ async def outcome(
             info = described.workflow_execution_info
             if is_cancelled_with_no_worker(described):
                 raise await failure(connection, history, await history.record())
-            if or_pause and visibility.is_asking(info) and info.history_length != length:
-                length, record = info.history_length, await history.record()
+            now = info.execution.run_id, info.history_length
+            if or_pause and visibility.is_asking(info) and now != seen:
+                seen, record = now, await history.record()
                 interrupts = record.interrupts  # Now, since a deadline may pass while the transcript is read.
                 if record.is_parked and record.snapshot:
                     connection.just_parked[run_id] = None

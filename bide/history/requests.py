@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -28,7 +29,15 @@ _PASSING = {
 
 def is_passing(error: RPCError) -> bool:
     """Whether the same request may succeed later."""
-    return error.status in _PASSING
+    # A server that is starting may not know its namespaces yet.
+    return error.status in _PASSING or any(
+        each.Is(NamespaceNotFoundFailure.DESCRIPTOR) for each in error.grpc_status.details
+    )
+
+
+def is_gone(error: RPCError) -> bool:
+    """Whether Temporal does not have the thing that was asked for."""
+    return error.status == RPCStatusCode.NOT_FOUND and not is_passing(error)
 
 
 async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *, patient: bool = False) -> T:
@@ -38,7 +47,7 @@ async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *,
         try:
             return await request()
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND and run_id is not None:
+            if is_gone(error) and run_id is not None:
                 raise not_found(run_id) from None
             if not is_passing(error):
                 raise BideError(f"Temporal refused the request: {error.message}") from None
@@ -46,7 +55,7 @@ async def ask(request: Callable[[], Awaitable[T]], run_id: str | None = None, *,
                 raise UnavailableError(
                     f"Temporal did not answer: {error.message}. Check that the server is up, then try again."
                 ) from None
-            if not warned and error.status == RPCStatusCode.UNAVAILABLE:
+            if not warned and error.status in (RPCStatusCode.UNAVAILABLE, RPCStatusCode.NOT_FOUND):
                 warned = True
                 logger.warning("Temporal is not answering (%s). Waiting for it to come back.", error.message)
         await asyncio.sleep(0.25)

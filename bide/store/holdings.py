@@ -13,6 +13,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from bide.core.protocol import SUBAGENT_MARK
+from bide.history.requests import is_passing
 from bide.store.scope import RPC_TIMEOUT
 from bide.store.sql import KEY_LENGTH
 
@@ -84,5 +85,5 @@ def _unless(*statuses: RPCStatusCode) -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        if error.status not in statuses:
+        if error.status not in statuses or is_passing(error):
             raise

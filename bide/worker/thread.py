@@ -13,6 +13,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from bide.activities.host import Host
 from bide.activities.registry import Activities
 from bide.core.limits import LONGEST_WAIT
+from bide.worker.runner import Runner
 from bide.workflows.notice import AgentNotice
 from bide.workflows.run import AgentRun
 
@@ -91,6 +92,7 @@ class WorkerThread:
             self._host.client,
             task_queue=self._task_queue,
             workflows=WORKFLOWS,
+            unsandboxed_workflow_runner=Runner(),
             activities=self._activities.definitions(),
             build_id="bide",  # The default is a hash of every loaded module, which takes long to compute.
             # This runs workflow code on the worker's own loop, not on a pool of threads that fight it for the GIL.
