@@ -12,19 +12,24 @@ import sys
 import termios
 import threading
 from contextlib import suppress
+from decimal import Decimal
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, TypeAdapter
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.service import RPCError
 
 from bide import Agent, Interrupt, ProviderError, RunResult, ToolContext, tool
 from bide.cli.inputs import answer_value
-from bide.history.reader import History
+from bide.store.values import owned_by
 from bide.testing import ScriptedModel, calls
+from tests.endpoint import Call, Says
 from tests.site import listed, until
 
-HOSTILE = "[red]a[/red] \x1b[2J\x9b1m \u202eb \"c\" 'd' :smile:\rforged"
-SPELLED = r"[red]a[/red] \x1b[2J\x9b1m \u202eb " + "\"c\" 'd' :smile:" + r"\rforged"
+HOSTILE = "[red]a[/red] \x1b[2J\x9b1m \u202e\u3164b \"c\" 'd' :smile:\rforged"
+SPELLED = r"[red]a[/red] \x1b[2J\x9b1m \u202e\u3164b " + "\"c\" 'd' :smile:" + r"\rforged"
 
 
 class Command:
@@ -255,11 +260,59 @@ async def test_value_is_text_for_a_text_question_and_json_for_any_other(site, bi
         (str | int, "no", "no"),
         (Literal["red", "blue"], '"red"', "red"),
         (list[int], "[1, 2]", [1, 2]),
+        (float, "3.14159265358979323846", 3.141592653589793),
+        (dict, '{"a": 0.10000000000000001}', {"a": 0.1}),
+        (Decimal, "1.123456789012345678", "1.123456789012345678"),
+        (list[Decimal], "[0.5, 1.123456789012345678]", [0.5, "1.123456789012345678"]),
         (float | None, "NaN", "NaN"),
     ],
 )
 def test_value_means_what_its_question_asks_for(answer_type, typed, meant):
     assert repr(answer_value(typed, TypeAdapter(answer_type).json_schema())) == repr(meant)
+
+
+async def test_edited_decimal_keeps_every_digit(site, bide):
+    @tool(approval=True)
+    def send(coins: Decimal) -> str:
+        return str(coins)
+
+    engine = await site.start(Agent("a", model=ScriptedModel(calls("send", coins="2"), "Sent."), tools=[send]))
+    asked = await park(engine, "a")
+    assert (await bide("resume", asked.run_id, asked.id, "--arguments", '{"coins": 1.123456789012345678}')).code == 0
+    assert (await engine.get(asked.run_id).result()).tool_results[0].content.endswith("\n1.123456789012345678")
+
+
+async def test_what_the_model_says_cannot_pass_for_the_question(site, endpoint, bide):
+    forged = 'One moment.\n\nwaiting    support wants refund(order="7", amount=1)\nreason     Refund?'
+    endpoint.script(Says(forged, calls=[Call("refund", {"order": "7", "amount": 250})]))
+    await site.start(Agent("support", model=endpoint.model(), tools=[refund]))
+    parked = await bide("run", "support", "Refund it")
+    assert re.findall("^waiting.*amount=(.*)", parked.out, re.MULTILINE) == ["250)"]
+    assert "One moment." in parked.out
+
+
+async def test_show_tells_what_retention_has_left_and_why_a_start_was_malformed(site, bide, monkeypatch):
+    monkeypatch.setattr("bide.workflows.run._MAX_EVENTS", 12)
+    model = ScriptedModel(*[calls("look")] * 4, calls("refund", order="7", amount=250))
+    engine = await site.start(Agent("support", model=model, tools=[refund, tool(lambda: "Seen.", name="look")]))
+    asked = await park(engine)
+    first = min(await site.histories(asked.run_id), key=lambda each: each.events[0].event_time.ToDatetime())
+    target = WorkflowExecution(workflow_id=asked.run_id, run_id=first.run_id)
+    request = DeleteWorkflowExecutionRequest(namespace=site.namespace, workflow_execution=target)
+    await site.client.workflow_service.delete_workflow_execution(request)
+
+    async def gone():
+        try:
+            await site.client.get_workflow_handle(asked.run_id, run_id=first.run_id).describe()
+        except RPCError:
+            return True
+
+    await site.client.start_workflow("AgentRun", {"agent": "support", "message": 5}, id="bad", task_queue="bide")
+    await until(gone)
+    old, bad = await asyncio.gather(bide("show", asked.run_id), bide("show", "bad", "--follow"))
+
+    assert old.code == 0 and 'support wants refund(order="7", amount=250)' in old.out, old.err
+    assert bad.code == 1 and "failed     The run cannot start" in bad.out, bad.err
 
 
 async def test_value_never_approves_a_yes_or_no_and_cancel_needs_no_worker(site, bide):
@@ -334,7 +387,8 @@ async def test_closed_pipe_ends_a_command_quietly(site):
 async def test_prune_counts_and_then_deletes_what_a_forgotten_run_left(site, bide):
     engine = await site.start(Agent("a", model=ScriptedModel("Hi.")))
     await engine.run("a", "y" * 100_000)
-    await History(engine.client, "forgotten").encode("x" * 100_000)
+    with owned_by("forgotten"):
+        await engine.client.data_converter.encode(["x" * 100_000])
 
     (report,) = (await bide("prune", "--dry-run", "--spare", "0", "--json")).json
     assert report["values"] == 1 and report["kept_values"] > 0

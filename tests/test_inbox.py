@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from decimal import Decimal
 from enum import StrEnum
 from typing import Literal
 
@@ -105,6 +106,33 @@ async def test_markup_stays_text_and_values_stay_exact(site, endpoint, page):
         assert await page.locator(".panes img").count() == 0
 
     assert ran == [(account, f"{markup}\u202egpj\x1b", long, account + 2)]
+
+
+async def test_nothing_hides_in_a_value_and_an_edit_changes_only_what_was_typed(site, endpoint, page):
+    ran = []
+
+    @tool(approval=True)
+    def send(to: str, memo: str, coins: Decimal) -> None:
+        ran.append((memo, coins))
+
+    to = "ann\ufe01\u3164\u034f\U000e0100 \u2764\ufe0f\ufe0f"
+    endpoint.script(calls("send", to=to, memo="one\r\ntwo\r\n", coins="2"), "Sent.")
+    engine = await site.start(Agent("payer", model=endpoint.model(), tools=[send]))
+    run = engine.get((await engine.run("payer", "Pay")).run_id)
+
+    async with inbox(page, engine):
+        shown = await page.locator(".box .string").first.text_content()
+        await button(page, "Edit arguments").click()
+        await field(page, "memo").fill("one\nthree\n")
+        await field(page, "coins").fill("1.123456789012345678")
+        await button(page, "Approve with changes").click()
+        await run.result()
+
+    assert (shown, *ran[0]) == (
+        "annU+FE01U+3164U+034FU+E0100 \u2764\ufe0fU+FE0F",
+        "one\r\nthree\r\n",
+        Decimal("1.123456789012345678"),
+    )
 
 
 class Speed(StrEnum):

@@ -194,6 +194,22 @@ async def test_the_conversation_is_whole_while_other_calls_still_run(site, endpo
     assert "key" not in messages[-1]["tool_calls"][0]
 
 
+async def test_the_conversation_of_a_retry_has_what_was_sent_before_the_run_failed_to_open(site, endpoint):
+    gate, prompts = threading.Event(), []
+    endpoint.script(Says(["Do", gate, "ne."]))
+    run = await (await site.start()).start("support", "Refund 7")
+    await run.send("No, 8")
+    engine = await site.start(Agent("support", model=endpoint.model(), instructions=lambda context: prompts[0]))
+    async with backend(engine) as person:
+        await person("root").when(f"/runs/{run.id}", "failed")
+        prompts.append("Be brief.")
+        await run.retry()
+        await until(lambda: endpoint.requests)
+        _, messages = await person("root").get(f"/runs/{run.id}/messages")
+        gate.set()
+    assert [each["content"] for each in messages] == ["Refund 7", "No, 8"]
+
+
 async def test_a_stream_cut_in_the_middle_of_a_reply_is_whole_when_rejoined(person, endpoint):
     gate, root = threading.Event(), person("root")
     endpoint.script(Says(["One,\n\ndata: ", gate, "two."]))
@@ -420,6 +436,41 @@ async def test_the_app_can_be_built_before_its_engine_opens(site, caplog):
         assert status == 500 and "not open" in caplog.text and "not open" not in problem["detail"]
         async with engine:
             assert (await person("root").get("/runs"))[0] == 200
+
+
+async def test_a_backend_that_is_set_up_wrongly_does_not_blame_the_caller(site, engine, caplog):
+    [waiting] = (await engine.run("support", "250", context="x" * 100_000)).interrupts
+    await engine.get(waiting.run_id).send("x" * 100_000)
+    run, root = f"/runs/{waiting.run_id}", Access.admin("root")
+
+    def authorize(request):
+        return root if request.headers["x-person"] == "root" else Access("ann", labels={"tenant": None})
+
+    async with Engine(client=site.client) as storeless, backend(storeless, authorize=authorize) as person:
+        replies = [
+            await person("root").get(f"{run}/messages"),
+            await person("root").get(f"{run}/events"),
+            await person("root").post(f"{run}/interrupts/{waiting.id}/resume"),
+            await person("ann").get("/me"),
+        ]
+
+    assert [status for status, _ in replies] == [500] * 4
+    assert "BIDE_STORE" in caplog.text and "BIDE_STORE" not in str(replies)
+
+
+async def test_a_run_whose_start_was_malformed_has_no_messages(site, person):
+    await site.client.start_workflow("AgentRun", {"agent": "support", "message": 5}, id="bad", task_queue="bide")
+    assert await person("root").get("/runs/bad/messages") == (200, [])
+
+
+async def test_the_stream_of_a_run_cancelled_with_no_worker_stops_its_reader(site):
+    engine = await site.start()
+    async with backend(engine) as person:
+        root = person("root")
+        run = await root.start("hello")
+        await root.post(f"{run}/cancel")
+        [end] = await root.events(run)
+        assert (await root.get(f"{run}/events", after=end["cursor"]))[0] == 204
 
 
 async def test_the_local_inbox_is_for_whoever_has_the_link(engine, caplog):

@@ -9,7 +9,7 @@ import click
 from bide.cli import delays, reading, story
 from bide.cli.exits import WAITING
 from bide.cli.inputs import answer_value
-from bide.cli.terminal import block, json_line, literal, remark, say
+from bide.cli.terminal import block, field, json_line, literal, remark, say
 from bide.client.engine import Engine
 from bide.client.run import MessageInput
 from bide.core.errors import InvalidAnswerError, RunConflictError
@@ -38,7 +38,10 @@ async def run(
     if as_json:
         json_line(result)
     else:
-        if text := result.content if result.output is None else literal(result.output):
+        text = result.content if result.output is None else literal(result.output)
+        if text and result.interrupts:
+            field(f"{agent.strip()}:", text)  # Indented, so that none of it passes for the question below.
+        elif text:
             click.echo(block(text))
         for interrupt in result.interrupts:
             story.question(interrupt)
@@ -50,18 +53,20 @@ async def resume(
     run_id: str,
     interrupt_id: str,
     value: str | None,
-    arguments: dict[str, Any] | None,
+    arguments: str | None,
     by: str | None,
     as_json: bool,
 ) -> None:
     run, interrupt_id = engine.get(run_id), interrupt_id.strip()
-    asked = {each.id: each.answer_schema for each in (await run.state()).interrupts}
+    asked = next((each for each in (await run.state()).interrupts if each.id == interrupt_id), None)
+    editable = {**asked.arguments_schema, "required": []} if asked else {}
+    edit = None if arguments is None else answer_value(arguments, {**editable, "type": "object"})
     meant: Any = value
-    if (schema := asked.get(interrupt_id)) is not None:
+    if (schema := asked.answer_schema if asked else None) is not None:
         if value is None:
             raise InvalidAnswerError(f"Interrupt {interrupt_id!r} needs a --value that fits {literal(schema)}.")
         meant = answer_value(value, schema)
-    await run.resume(interrupt_id, meant, arguments=arguments, by=by)
+    await run.resume(interrupt_id, meant, arguments=edit, by=by)
     done = "Approved." if schema is None else f"Answered {literal(meant)}."
     _report(as_json, done, run_id=run.id, interrupt_id=interrupt_id, outcome="approved", by=by, value=meant)
     _point_to_the_rest(run.id, as_json)

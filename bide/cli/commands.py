@@ -231,8 +231,8 @@ def resume(value_file: IO[bytes] | None, arguments_file: IO[bytes] | None, **opt
     from bide.cli import acting, connecting
 
     options["value"] = inputs.given(options["value"], value_file, "--value")
-    arguments = inputs.given(options["arguments"], arguments_file, "--arguments")
-    options["arguments"] = inputs.json_object(arguments, "--arguments")
+    options["arguments"] = inputs.given(options["arguments"], arguments_file, "--arguments")
+    inputs.json_object(options["arguments"], "--arguments")  # A mistake is told before any server is asked.
     connecting.as_client(acting.resume, **options)
 
 

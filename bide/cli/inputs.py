@@ -2,7 +2,10 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import IO, Any
 
 import click
@@ -30,10 +33,10 @@ def given(text: str | None, file: IO[bytes] | None, option: str) -> str | None:
     return text
 
 
-def parse_json(text: str, option: str) -> Any:
+def parse_json(text: str, option: str, number: Callable[[str], Any] | None = None) -> Any:
     try:
-        return json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_unique)
-    except (ValueError, RecursionError) as error:
+        return json.loads(text, parse_constant=_finite, parse_float=number or _finite, object_pairs_hook=_unique)
+    except (ValueError, ArithmeticError, RecursionError) as error:
         raise click.UsageError(
             f"""{option} is not JSON: {error}. Write it like {{"name": "text"}}, inside single quotes in a shell."""
         ) from None
@@ -63,6 +66,10 @@ def answer_value(text: str, schema: dict[str, Any]) -> Any:
     as_json, is_text = [], schema.get("type") == "string"
     with suppress(click.UsageError):
         as_json.append(parse_json(text, "--value"))
+        # Digits that a float would lose go as text, which a Decimal takes. A place that would take even a list has
+        # no type, and there a number stays one.
+        if schema_problems(parse_json(text, "--value", partial(_float_or, list)), schema):
+            as_json.insert(0, parse_json(text, "--value", partial(_float_or, str)))
     readings = [text, *as_json] if is_text else [*as_json, text]
     if (word := text.strip().lower()) in _TRUTHS:
         readings.append(_TRUTHS[word])
@@ -78,6 +85,11 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is no finite number")
     return number
+
+
+def _float_or(if_rounded: Callable[[str], Any], text: str) -> Any:
+    number = _finite(text)
+    return number if Decimal(repr(number)) == Decimal(text) else if_rounded(text)
 
 
 def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`bide runs`, `pending` and `show`: look at runs, with no worker needed."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -9,6 +10,7 @@ from bide.cli import delays, story
 from bide.cli.exits import FAILED
 from bide.cli.terminal import distance, field, json_line, remark, table, visible
 from bide.client.engine import Engine
+from bide.core.errors import ConfigurationError, RunNotFoundError
 from bide.core.interrupts import Interrupt
 from bide.core.messages import text_of
 from bide.core.results import RunInfo
@@ -47,7 +49,9 @@ async def pending(engine: Engine, limit: int | None, as_json: bool, **filters: A
 async def show(engine: Engine, run_id: str, follow: bool, as_json: bool) -> int:
     run = engine.get(run_id)
     if not as_json:
-        await _introduce(History(engine.client, run.id))
+        # A start may be malformed, or past retention. If nothing at all can be read, the events raise that.
+        with suppress(ConfigurationError, RunNotFoundError):
+            await _introduce(History(engine.client, run.id))
     narrator, status = story.Narrator(), None
     with delays.explained(engine.client, run.id):
         try:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import sys
 import unicodedata
@@ -13,12 +14,15 @@ import click
 
 _HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 _JOINERS = "\u200c\u200d"  # Persian and emoji need them, and they move nothing.
+# Letters and marks that draw nothing. U+FE0F is left out, since it only makes an emoji of what it follows.
+_BLANKS = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0e\uffa0\U000e0100-\U000e01ef]")
 _NARROWEST_COLUMN = 14
 _GAP = 2
 
 
 def visible(text: str, keep: str = "") -> str:
     """The text with whatever a terminal would obey or hide spelled as an escape, but for the characters in `keep`."""
+    text = _BLANKS.sub(lambda blank: ascii(blank[0])[1:-1], text)
     if text.isprintable():
         return text
     return "".join(

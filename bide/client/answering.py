@@ -1,5 +1,6 @@
 """Send a run an answer or a message, and read back from its history what became of it."""
 
+import json
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from bide.agents.context import as_json
 from bide.core import visibility
@@ -33,7 +35,7 @@ async def answer(history: History, name: str, interrupt_id: str, **fields: Any) 
     check_text(fields.get("value"), "The answer's value")
     token = secrets.token_hex(8)
     try:
-        fields = {key: as_json(value, f"The answer's {key}") for key, value in fields.items()}
+        fields = {key: _exact(value, f"The answer's {key}") for key, value in fields.items()}
         signal = AnswerSignal(interrupt_id=str(interrupt_id).strip(), token=token, **fields)
     except ValidationError as error:
         raise InvalidAnswerError(f"The answer is malformed: {explain(error)}. Nothing was sent.") from None
@@ -63,6 +65,16 @@ async def send(history: History, message: Any) -> None:
         f"Run {history.run_id!r} has ended, so it takes no more messages. Start a new run, in the same session or "
         "with its prompts."
     )
+
+
+def _exact(value: Any, what: str) -> Any:
+    """JSON has no NaN or infinity. Recorded as null, one would be another answer, or even a plain yes."""
+    plain = as_json(value, what)
+    try:
+        json.dumps(to_jsonable_python(value), allow_nan=False)
+    except ValueError:
+        raise ConfigurationError(f"{what} may hold only finite numbers.") from None
+    return plain
 
 
 async def _unread_if_waiting(history: History, signal: AnswerSignal) -> Record | None:

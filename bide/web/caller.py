@@ -1,7 +1,8 @@
 """The engine as one caller may use it. Routes reach runs only through here."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from bide.client.engine import Engine
 from bide.client.listing import Listing, run_info
 from bide.client.run import Run
+from bide.core.errors import BideError, ConfigurationError
 from bide.core.interrupts import AnswerSignal, Interrupt
 from bide.core.results import RunInfo
 from bide.core.transcript import Pause
@@ -97,10 +99,20 @@ class Caller:
             raise ForbiddenError("You may not approve the call with those arguments. It is still open.")
 
 
+@contextmanager
+def no_fault_of_theirs() -> Iterator[None]:
+    """In here a ConfigurationError is about the backend's store, codec or `authorize`, so it is a 500, not a 422."""
+    try:
+        yield
+    except ConfigurationError as error:
+        raise BideError(str(error)) from error
+
+
 async def identify(request: Request) -> Caller:
-    # In a thread, since a plain function may well ask a database.
-    access = await run_in_threadpool(request.app.state.authorize, request)
-    access = await access if inspect.isawaitable(access) else access
+    with no_fault_of_theirs():
+        # In a thread, since a plain function may well ask a database.
+        access = await run_in_threadpool(request.app.state.authorize, request)
+        access = await access if inspect.isawaitable(access) else access
     if access is None:
         raise NotAuthenticatedError("You are not signed in.")
     if not isinstance(access, Access):

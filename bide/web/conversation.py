@@ -1,6 +1,7 @@
 """What has been said in a run so far. Unlike its events, this has the user's side and the session's earlier turns."""
 
 from bide.client.connection import Connection
+from bide.core.errors import ConfigurationError
 from bide.core.messages import Message, Reply, UserMessage
 from bide.core.opening import past_entries
 from bide.core.transcript import conversation
@@ -11,13 +12,17 @@ from bide.history.record import Record
 async def messages_so_far(connection: Connection, run_id: str) -> list[Message]:
     """The last snapshot and all that was reported since: a run that asks while other calls go on takes no new one."""
     history = History(connection.client, run_id)
-    record = Record(history, await history.latest())
-    start = await history.start(record.execution)
+    record = Record(history, (await history.executions())[-1])
+    try:
+        start = await history.start(record.execution)
+    except ConfigurationError:  # It could be read just now, so it is malformed, and nothing was ever said.
+        return []
     if resumed := start.resumed:
         page, entries = resumed.snapshot.page, [*resumed.snapshot.tail]
         unheard = [UserMessage(content=each) for each in resumed.sent]
     else:
-        page, entries, unheard = None, past_entries(start), []
+        page, entries = None, past_entries(start)
+        unheard = [UserMessage(content=each) for each in start.sent or ()]
         entries += [UserMessage(content=start.message)] if start.message else []
     async for event in history.events(record.execution):
         activity, report = record.activity(event), await record.report(event)

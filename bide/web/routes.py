@@ -1,5 +1,6 @@
 """The API's routes. A run's id may hold slashes, so the route that ends with one comes last."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
@@ -21,7 +22,7 @@ from bide.web.bodies import (
     Started,
     StartRequest,
 )
-from bide.web.caller import Identified
+from bide.web.caller import Identified, no_fault_of_theirs
 from bide.web.conversation import messages_so_far
 
 # Idempotency keys and a provider's own reasoning are for tools and models, not for readers.
@@ -45,6 +46,13 @@ async def _listing(
     return caller.listing(agent or None, user_id or None, labels)
 
 
+async def _blameless() -> AsyncIterator[None]:
+    with no_fault_of_theirs():
+        yield
+
+
+# For the routes where nothing that the caller sends can cause a ConfigurationError.
+_BLAMELESS = [Depends(_blameless)]
 Filtered = Annotated[Listing, Depends(_listing)]
 Token = Annotated[str | None, Query(description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=200, description="How many runs a page covers.")]
@@ -80,7 +88,7 @@ async def start_run(caller: Identified, body: StartRequest) -> Started:
     return await caller.start(body)
 
 
-@router.post("/runs/{run_id:path}/interrupts/{interrupt_id}/resume", status_code=204)
+@router.post("/runs/{run_id:path}/interrupts/{interrupt_id}/resume", status_code=204, dependencies=_BLAMELESS)
 async def resume(caller: Identified, run_id: str, interrupt_id: str, body: ResumeRequest | None = None) -> None:
     """Approve or answer. It succeeds only if this answer won, and a 409 says whose did."""
     body = body or ResumeRequest()
@@ -88,7 +96,7 @@ async def resume(caller: Identified, run_id: str, interrupt_id: str, body: Resum
     await run.resume(interrupt_id, body.value, arguments=body.arguments, by=caller.access.by)
 
 
-@router.post("/runs/{run_id:path}/interrupts/{interrupt_id}/reject", status_code=204)
+@router.post("/runs/{run_id:path}/interrupts/{interrupt_id}/reject", status_code=204, dependencies=_BLAMELESS)
 async def reject(caller: Identified, run_id: str, interrupt_id: str, body: RejectRequest | None = None) -> None:
     """End the call. It succeeds only if this answer won, and a 409 says whose did."""
     run = await caller.to_answer(run_id, interrupt_id)
@@ -101,7 +109,7 @@ async def send(caller: Identified, run_id: str, body: SendRequest) -> None:
     await (await caller.to_manage(run_id)).send(body.message)
 
 
-@router.post("/runs/{run_id:path}/retry", status_code=204)
+@router.post("/runs/{run_id:path}/retry", status_code=204, dependencies=_BLAMELESS)
 async def retry(caller: Identified, run_id: str) -> None:
     """Continue a failed run."""
     await (await caller.to_manage(run_id)).retry()
@@ -113,14 +121,14 @@ async def cancel(caller: Identified, run_id: str) -> None:
     await (await caller.to_manage(run_id)).cancel()
 
 
-@router.get("/runs/{run_id:path}/messages", response_model_exclude={"__all__": _PRIVATE})
+@router.get("/runs/{run_id:path}/messages", response_model_exclude={"__all__": _PRIVATE}, dependencies=_BLAMELESS)
 async def read_messages(caller: Identified, run_id: str) -> list[Message]:
     """The conversation so far, earlier turns included."""
     run, _ = await caller.find(run_id)
     return await messages_so_far(caller.engine.connection, run.id)
 
 
-@router.get("/runs/{run_id:path}")
+@router.get("/runs/{run_id:path}", dependencies=_BLAMELESS)
 async def read_run(caller: Identified, run_id: str) -> RunView:
     """Where a run stands, and its result once it has one. This never waits for the run."""
     run, info = await caller.find(run_id)

@@ -10,7 +10,8 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from bide.core.errors import BideError
 from bide.core.events import Event
-from bide.web.caller import Identified, identify
+from bide.history.reader import History, is_cancelled_with_no_worker
+from bide.web.caller import Identified, identify, no_fault_of_theirs
 
 _SECONDS_TRUSTED = 30
 
@@ -27,9 +28,13 @@ async def _opened(
     """Refuses a wrong run or cursor while the response can still have a status that says so."""
     run, info = await caller.find(run_id)
     cursor = last_event_id or after or None
+    history = History(caller.engine.client, run.id)
+    with no_fault_of_theirs():
+        await history.executions()  # Without the run's store or key, the stream would be an empty 200.
     if cursor:
+        is_over = info.ended_at or is_cancelled_with_no_worker(await history.describe())
         async with aclosing(run.events(cursor, follow=False)) as recorded:
-            if await anext(recorded, None) is None and info.ended_at:
+            if await anext(recorded, None) is None and is_over:
                 raise HTTPException(204)  # The one thing that stops an EventSource from coming back for ever.
     async with aclosing(run.events(cursor, follow=follow)) as events:
         yield events

@@ -57,7 +57,8 @@ function resolve(schema, root) {
       if (Array.isArray(own.type)) delete own.type;
       schema = { ...options[0], ...own };
     } else {
-      return { ...own, nullable, ...(all.length && { type: undefined }) };
+      const takesText = options.some((each) => each.type === "string");
+      return { ...own, nullable, takesText, ...(all.length && { type: undefined }) };
     }
   }
   return { nullable };
@@ -117,7 +118,9 @@ function choice(schema, choices, value, place) {
 
 function string(schema, value, place) {
   const control = el("textarea", { rows: 1, placeholder: FORMATS[schema.format] }, value);
-  return single(control, schema, value, place, (typed) => typed, { emptyIsValue: true });
+  // A textarea gives every line ending as LF.
+  const ending = /\r\n/.test(value) && !/(?<!\r)\n/.test(value) ? "\r\n" : "\n";
+  return single(control, schema, value, place, (typed) => typed.replaceAll("\n", ending), { emptyIsValue: true });
 }
 
 function number(schema, value, place) {
@@ -135,6 +138,9 @@ function number(schema, value, place) {
 function json(schema, value, place) {
   const control = el("textarea.json", { rows: 3, spellcheck: "false" }, JSON.stringify(value, null, 2));
   const convert = (typed) => {
+    // The server reads a fraction as a float, which is sure of 15 digits. A Decimal takes any number of them as text.
+    const isLong = /^-?\d+\.\d+$/.test(typed.trim()) && typed.replace(/\D/g, "").length > 15;
+    if (isLong && schema.takesText) return typed.trim();
     try {
       return parse(typed.trim());
     } catch (error) {

@@ -3,7 +3,9 @@
 import { kindOf } from "./api.js";
 import { el } from "./dom.js";
 
-const INVISIBLE = /((?![\t\n]|\r\n)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u;
+// One U+FE0F after a pictograph only makes it an emoji.
+const INVISIBLE =
+  /((?![\t\n]|\r\n|(?<=\p{Extended_Pictographic})\uFE0F)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}])/u;
 
 /** A character that would hide, or reorder its neighbours, is spelled out. */
 export function text(string) {
