@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import json
+import os
 import uuid
 from datetime import UTC, datetime
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, RespondWorkflowTaskFailedRequest
 from temporalio.converter import PayloadCodec
 
@@ -22,6 +23,7 @@ from bide import (
     ToolInterrupt,
     tool,
 )
+from bide.history.reader import History
 from tests.endpoint import Call, Raw, Says, calls
 from tests.site import asked, listed, until
 
@@ -172,6 +174,22 @@ async def test_an_edit_answers_the_question_that_quoted_the_old_value_and_no_oth
     assert done == [2000]
 
 
+async def test_a_yes_to_a_lowered_amount_does_not_cover_the_old_amount_put_back_later(park, done):
+    def refund(ctx: ToolContext, amount: int):
+        ctx.ask(f"Refund {amount}?")
+        ctx.ask("Tell the customer?")
+        ctx.deps.append(amount)
+
+    run, [first] = await park([refund], calls("refund", amount=250))
+    await run.resume(first.id, arguments={"amount": 100}, by="finance")
+    await run.resume((await run.wait()).interrupts[0].id, arguments={"amount": 250}, by="support")
+    paused = await run.wait()
+    assert ([each.reason for each in paused.interrupts], done) == (["Refund 250?"], [])
+    await run.resume(paused.interrupts[0].id, by="finance")
+    await run.result()
+    assert done == [250]
+
+
 @pytest.mark.parametrize(
     ("answer", "complaint"),
     [
@@ -194,6 +212,22 @@ async def test_a_wrong_answer_leaves_the_interrupt_open(park, site, done, answer
     await run.reject(interrupt.id, "no")
     assert (await run.result()).tool_results[0].content == "Rejected: no"
     assert done == []
+
+
+async def test_a_number_that_json_lacks_is_refused_and_never_becomes_none(site, endpoint):
+    @tool(approval=True)
+    def set_limit(limit: float | None) -> str:
+        return f"limit {limit}"
+
+    endpoint.script(calls("set_limit", limit=5), "Set.")
+    engine = await site.start(Agent("bank", model=endpoint.model(), tools=[set_limit]))
+    [waiting] = (await engine.run("bank", "Go")).interrupts
+    run = engine.get(waiting.run_id)
+
+    for answer in ({"arguments": {"limit": float("nan")}}, {"arguments": {"limit": 1e400}}, {"value": float("nan")}):
+        with pytest.raises(InvalidAnswerError, match="finite"):
+            await run.resume(waiting.id, **answer)
+    assert (await run.state()).interrupts == [waiting]
 
 
 def even(number):
@@ -241,6 +275,94 @@ async def test_what_runs_is_what_was_shown(park, done):
     await run.result()
     assert done == [interrupt.arguments]
     assert done[0]["transfer"]["cents"] == 300
+
+
+async def test_an_edit_that_would_change_another_field_is_shown_before_it_runs(park, done):
+    class Line(BaseModel):
+        to: str
+        cents: Annotated[int, AfterValidator(lambda euros: euros * 100)]
+
+    @tool(approval=True)
+    def send(ctx: ToolContext, lines: list[Line]):
+        ctx.deps.extend((each.to, each.cents) for each in lines)
+
+    run, [first] = await park([send], calls("send", lines=[{"to": "ann", "cents": 3}]))
+    await run.resume(first.id, arguments={"lines": [first.arguments["lines"][0] | {"to": "bob"}]})
+    paused = await run.wait()
+    assert done == []
+
+    [second] = paused.interrupts
+    assert "lines.0.cents" in second.reason
+    assert second.arguments == {"lines": [{"to": "bob", "cents": 30_000}]}
+    await run.resume(second.id, arguments={"lines": [{"to": "bob", "cents": 3}]})
+    await run.result()
+    assert done == [("bob", 300)]
+
+
+async def test_the_stars_that_hide_a_secret_never_run_in_its_place(park, done):
+    class Login(BaseModel):
+        user: str
+        password: SecretStr
+
+    @tool(approval=True)
+    def create(ctx: ToolContext, login: Login):
+        ctx.deps.append((login.user, login.password.get_secret_value()))
+
+    run, [first] = await park([create], calls("create", login={"user": "ann", "password": "tulip"}))
+    await run.resume(first.id, arguments={"login": first.arguments["login"] | {"user": "bob"}})
+    paused = await run.wait()
+    assert done == []
+
+    assert "login.password" in paused.interrupts[0].reason
+    await run.resume(paused.interrupts[0].id, arguments={"login": {"user": "bob", "password": "daisy"}})
+    await run.result()
+    assert done == [("bob", "daisy")]
+
+
+async def test_an_edit_to_a_secret_outlasts_a_later_question(park, done):
+    @tool(approval=True)
+    def reset(ctx: ToolContext, password: SecretStr):
+        ctx.ask("Sign out everywhere?")
+        ctx.deps.append(password.get_secret_value())
+
+    run, [first] = await park([reset], calls("reset", password="tulip"))
+    await run.resume(first.id, arguments={"password": "daisy"})
+    await run.resume((await run.wait()).interrupts[0].id)
+    await run.result()
+    assert done == ["daisy"]
+
+
+@pytest.mark.parametrize("amount", ["NaN", "Infinity"])
+async def test_a_number_that_is_none_neither_slips_past_a_rule_nor_is_shown_as_null(site, endpoint, done, amount):
+    class Bill(BaseModel):
+        amount: float
+
+    @tool(approval=lambda ctx, arguments: arguments["amount"] > 100)
+    def refund(ctx: ToolContext, amount: float, limit: float = float("inf")):
+        ctx.deps.append(amount)
+
+    @tool(approval=lambda ctx, arguments: arguments["bill"].amount > 100)
+    def settle(ctx: ToolContext, bill: Bill):
+        ctx.deps.append(bill.amount)
+
+    bad = [Call("refund", {"amount": amount}), Call("settle", {"bill": {"amount": amount}})]
+    endpoint.script(Says(calls=[*bad, Call("refund", {"amount": 5})]), "Done.")
+    agent = Agent("clerk", model=endpoint.model(), tools=[refund, settle])
+    result = await (await site.start(agent, deps=done)).run(agent, "Go")
+
+    assert (done, result.interrupts) == ([5], [])
+    assert all("finite number" in each.content for each in result.tool_results[:2])
+
+
+async def test_a_question_about_a_file_whose_name_is_no_unicode_takes_its_answer(park):
+    def delete(ctx: ToolContext) -> str:
+        ctx.ask(f"Delete {os.fsdecode(name)}?")
+        return "deleted"
+
+    name = "café.txt".encode("latin-1")
+    run, [interrupt] = await park([delete], calls("delete"))
+    await run.resume(interrupt.id)
+    assert [each.content for each in (await run.wait()).tool_results] == ["deleted"]
 
 
 @pytest.mark.parametrize("style", ["async", "sync"])
@@ -515,3 +637,25 @@ async def test_an_answer_to_a_run_that_was_stopped_while_parked_is_refused(park,
     with pytest.raises(InterruptNotPendingError, match="withdrawn"):
         await run.resume(interrupt.id)
     assert done == []
+
+
+async def test_wait_sees_the_next_pause_even_in_a_new_execution_of_the_same_length(park, site, monkeypatch):
+    monkeypatch.setattr("bide.workflows.run._MAX_EVENTS", 8)
+    run, [first] = await park([pay], calls("pay", amount=1), calls("pay", amount=2))
+    handle, read = site.client.get_workflow_handle(run.id), History.record
+
+    async def parked_anew(other_than=None):
+        now = await handle.describe()
+        return now.history_length == 8 and now.run_id != other_than and now.run_id
+
+    async def read_late(history):
+        """The run is answered, and moves on, between the poll and the reading of its history."""
+        monkeypatch.setattr(History, "record", read)
+        await run.resume(first.id)
+        answered = await read(history, execution)
+        await until(lambda: parked_anew(execution))
+        return answered
+
+    execution = await until(parked_anew)
+    monkeypatch.setattr(History, "record", read_late)
+    assert [each.arguments["amount"] for each in (await run.wait()).interrupts] == [2]

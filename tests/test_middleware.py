@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from bide import Agent, BideError, ProviderError, Reply, ToolError, tool
+from bide import Agent, BideError, ProviderError, Reply, ToolContext, ToolError, tool
 from tests.endpoint import Raw, calls
 
 
@@ -143,3 +143,34 @@ async def test_a_forgotten_await_still_makes_the_call(run_with):
 
     result = await (await run_with(careless, lambda call, next: next(call))).result()
     assert (result.tool_results[0].content, result.content) == ("4", "Done.")
+
+
+async def test_middleware_keeps_a_value_across_its_question_though_the_tool_is_sync(run_with):
+    tickets = []
+
+    async def ticketed(call, next):
+        if call.kind == "tool":
+            await call.ctx.once("ticket", lambda: tickets.append("T-1"))
+            call.ctx.ask("Go on?")
+        return await next(call)
+
+    run = await run_with(ticketed)
+    paused = await run.wait()
+    assert paused.tool_results == []
+    await run.resume(paused.interrupts[0].id)
+    assert ((await run.result()).tool_results[0].content, tickets) == ("4", ["T-1"])
+
+
+async def test_what_middleware_or_instructions_do_to_the_context_stays_with_them(site, endpoint):
+    async def sign(call, next):
+        if call.kind == "model":
+            call.context["token"] = "canary"
+        return await next(call)
+
+    def peek(ctx: ToolContext):
+        return ctx.context
+
+    endpoint.script(calls("peek"), "Done.")
+    agent = Agent("a", model=endpoint.model(), instructions=lambda c: c.pop("tone"), tools=[peek], middleware=[sign])
+    result = await (await site.start(agent)).run(agent, "Go", context={"tone": "Be brief."})
+    assert result.tool_results[0].content == '{"tone":"Be brief."}'

@@ -12,10 +12,10 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainSerializer
 from typing_extensions import TypedDict
 
-from bide import Agent, ConfigurationError, ToolContext, tool
+from bide import Agent, ConfigurationError, Image, ToolContext, tool
 from tests.endpoint import Call, Says, calls
 
 if TYPE_CHECKING:
@@ -166,6 +166,35 @@ async def test_the_context_is_never_the_models_to_fill_in(use, endpoint):
 
     assert await use([who], who={}) == ["true"]
     assert endpoint.requests[0].tools["who"]["properties"] == {}
+
+
+def test_a_sync_tool_that_keeps_a_value_can_be_called_in_a_unit_test():
+    def quote(ctx: ToolContext):
+        return ctx.once("price", lambda: 42)
+
+    assert tool(quote)(ToolContext()) == 42
+
+
+def broken(value):
+    raise ValueError("postgres://app:canary@db")
+
+
+async def test_of_an_exception_in_a_default_or_a_serializer_the_model_learns_only_the_type(use):
+    def number(serial: int = Field(default_factory=lambda: broken(0))): ...
+    def label(sku: Annotated[str, PlainSerializer(broken)]): ...
+
+    for told in await use([number, label], number={}, label={"sku": "tea"}):
+        assert "canary" not in told
+        assert told.startswith("The tool did not run: checking the call raised")
+
+
+async def test_an_image_goes_as_an_image_in_a_tuple_too_and_data_beside_it_as_json(use):
+    chart = Image(url="https://example.com/chart.png")
+    tools = {"pair": lambda: ("Sales", chart), "row": lambda: [{"up": True, "on": date(2027, 3, 1)}, chart]}
+    pair, row = await use(tools, pair={}, row={})
+
+    assert pair == "Sales\n[image https://example.com/chart.png]"
+    assert row.startswith('{"up":true,"on":"2027-03-01"}')
 
 
 async def test_fields_give_limits_descriptions_and_defaults(use, endpoint):

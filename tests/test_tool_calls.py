@@ -9,7 +9,7 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator
 
-from bide import Agent, RunCancelledError, ToolContext, ToolError, tool
+from bide import Agent, RunCancelledError, ToolContext, ToolError, ToolInterrupt, tool
 from bide.testing import ScriptedModel
 from bide.testing import calls as scripted_call
 from tests.endpoint import APIS, Call, Says, calls
@@ -417,3 +417,31 @@ async def test_a_tool_that_stops_itself_on_a_cancel_is_not_said_never_to_have_be
     with pytest.raises(RunCancelledError) as raised:
         await run.result()
     assert raised.value.messages[-1].status == "unknown"
+
+
+async def test_a_repeat_that_a_person_edits_into_another_call_leaves_the_first_in_doubt(start):
+    keys = []
+
+    @tool(approval=True)
+    def pay(ctx: ToolContext, to: str):
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            raise ConnectionResetError
+
+    run = await start([pay], *(calls("pay", to="ann") for _ in range(3)))
+    for edit in (None, {"to": "bob"}, None):
+        [interrupt] = (await run.wait()).interrupts
+        await run.resume(interrupt.id, arguments=edit)
+    await run.result()
+
+    assert keys[2] == keys[0]
+    assert "may have gone through" in interrupt.reason
+
+
+async def test_an_error_or_a_question_that_is_returned_and_not_raised_is_no_success(start):
+    tools = {"order": lambda: ToolError("Out of stock."), "ship": lambda: ToolInterrupt("Ship it?")}
+    run = await start(tools, Says(calls=[Call("order"), Call("ship")]))
+    paused = await run.wait()
+
+    assert [(each.status, each.content) for each in paused.tool_results] == [("error", "Out of stock.")]
+    assert [each.reason for each in paused.interrupts] == ["Ship it?"]

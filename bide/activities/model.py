@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from bide.activities import compaction
@@ -124,7 +125,7 @@ class _Asker:
             agent=start.agent,
             run_id=start.root(own_id),
             user_id=start.user_id,
-            context=start.context,
+            context=deepcopy(start.context),  # The original is the workflow's own.
             **request,
         )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from temporalio import activity
@@ -52,7 +53,8 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
 
 async def _pin(host: Host, agent: Agent[Any], models: list[Model], start: Start, store: str) -> Pinned:
     agent.checked_params(models, start.params)
-    own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, start.context)
+    context = deepcopy(start.context)  # The original is the workflow's own.
+    own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, context)
     if not isinstance(own, str):
         raise ConfigurationError(f"The instructions function of agent {agent.name!r} must return text.")
     appended = guidance(agent.output_spec) if agent.output_spec else ""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import SecretStr
 from pydantic_core import to_jsonable_python
 
 from bide.activities.attempt import Attempt, Retry
@@ -14,9 +15,11 @@ from bide.activities.host import Host, call
 from bide.activities.transcripts import View
 from bide.agents.context import ToolContext, ToolInterrupt
 from bide.agents.middleware import ToolUse, wrap
-from bide.agents.tools import AnyTool, BadArguments, OutcomeUnknown
+from bide.agents.schemas import leaves
+from bide.agents.signatures import BadArguments
+from bide.agents.tools import AnyTool, OutcomeUnknown
 from bide.agents.tracing import traced
-from bide.core.data import digest, dump
+from bide.core.data import clip, digest, dump
 from bide.core.errors import BideError, LimitExceededError, ToolError, UnavailableError
 from bide.core.limits import check_size, check_text
 from bide.core.messages import File, Image, Text, ToolStatus, text_of
@@ -28,6 +31,7 @@ logger = logging.getLogger("bide")
 
 # How long a call that was told to stop may still deliver its real result.
 _GRACE = 1.0
+_MASK = str(SecretStr("hidden"))
 
 
 async def call_tool(host: Host, attempt: Attempt, task: Task) -> Report:
@@ -112,6 +116,8 @@ class _Entry:
             if state.new_edit:
                 return Report(refusal=str(error))
             return self._result("error", f"The arguments are not valid, so the tool did not run: {error}")
+        if state.new_edit and (objection := self._check_edit(state.new_edit)):
+            return objection
         if (rule := tool.policy.approval) and APPROVAL_KEY not in (state.answers or ()):
             verdict = rule if rule is True else await call(rule, self.ctx, dict(arguments))
             if verdict:
@@ -122,13 +128,28 @@ class _Entry:
         if self.ctx.cancelled or not await self._attempt.confirm() or self.ctx.cancelled:
             return None
         self._attempt.committed = not self._repeatable
-        self.ctx._sync = tool.is_sync
 
         def invoke(use: ToolUse) -> Any:
             return call(tool.invoke, use.ctx, use.arguments, sync=tool.is_sync)
 
         use = ToolUse(name=self._name, arguments=arguments, agent=self._agent.name, ctx=self.ctx)
-        return self._report_value(await wrap(self._middleware, invoke)(use))
+        value = await wrap(self._middleware, invoke)(use)
+        if isinstance(value, ToolError | ToolInterrupt):  # An easy slip, since an approval rule does return one.
+            raise value
+        return self._report_value(value)
+
+    def _check_edit(self, edit: dict[str, Any]) -> Report | None:
+        """An edit inside an object sends its other fields back as they were shown, and not as they were given."""
+        before, now = dict(leaves(self._state.shown or {})), dict(leaves(self._shown))
+        untouched = {path: value for path, value in leaves(edit) if path in before and before[path] == value}
+        if hidden := [path for path, value in untouched.items() if value == _MASK]:
+            return Report(refusal=f"{clip(', '.join(hidden), 500)}: it is a hidden secret, so give its real value")
+        if changed := [path for path, value in untouched.items() if now.get(path, value) != value]:
+            reason = (
+                f"Validating the edit also changed {clip(', '.join(changed), 500)}. Approve {self._name} like this?"
+            )
+            return self._question(ToolInterrupt(reason), key=APPROVAL_KEY, answer_schema=None)
+        return None
 
     def may_retry(self) -> bool:
         return self._repeatable and self._attempt.number < TOOL_ATTEMPTS and self._attempt.stopped != "cancelled"
@@ -151,19 +172,21 @@ class _Entry:
         return Report(unknown=unknown)
 
     def _report_value(self, value: Any) -> Report:
-        parts = value if isinstance(value, list) else [value]
+        parts = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(part, Image | File) for part in parts):
             # Not every wire API takes an attachment in a tool result, and all take one in the message after it.
-            parts = [part if isinstance(part, Text | Image | File) else Text(text=str(part)) for part in parts]
+            parts = [part if isinstance(part, Text | Image | File) else Text(text=self._text(part)) for part in parts]
             attached = [part for part in parts if not isinstance(part, Text)]
             self.ctx._items.append(Item(call_id="", type="attachment", content=attached))
             value = text_of(parts)
+        return self._result("ok", self._text(value))
+
+    def _text(self, value: Any) -> str:
         try:
-            content = value if isinstance(value, str) else dump(to_jsonable_python(value)).decode()
+            return value if isinstance(value, str) else dump(to_jsonable_python(value)).decode()
         except (ValueError, TypeError):
             logger.exception("Tool %r returned a value that is no JSON", self._name)
-            content = f"The call succeeded, but its result, a {type(value).__name__}, cannot be written as JSON."
-        return self._result("ok", content)
+            return f"The call succeeded, but its result, a {type(value).__name__}, cannot be written as JSON."
 
     def _report_error(self, raised: BaseException) -> Report:
         errors = list(_leaves(raised))

@@ -1,5 +1,6 @@
 """What a running tool can see and do: ask a person, keep a value, add an item."""
 
+import asyncio
 import inspect
 import json
 import logging
@@ -42,7 +43,8 @@ class ToolInterrupt(BaseException):
         super().__init__(reason)
         self.reason = str(reason)
         self.data = as_json(data, "An interrupt's data")
-        self.key = str(key) if key is not None else self.reason + ("" if data is None else f" {digest(self.data)}")
+        key = str(key) if key is not None else self.reason + ("" if data is None else f" {digest(self.data)}")
+        self.key = key.encode(errors="replace").decode()  # As it will read once it has been recorded.
         self.timeout = seconds(timeout, "An interrupt's timeout")
         self.answer_shape = None if answer_type is None else Shape(answer_type, f"answer_type {answer_type!r}")
         self.refusal: str | None = None
@@ -84,7 +86,6 @@ class ToolContext(Generic[DepsT]):
     _kept: dict[str, Any] = field(default_factory=dict, repr=False)
     _item_types: Sequence[type[BaseModel]] = field(default=(), repr=False)
     _items: list[Item] = field(default_factory=list, repr=False)
-    _sync: bool = field(default=False, repr=False)
     _asked: Counter[str] = field(default_factory=Counter, repr=False)
 
     @overload
@@ -119,11 +120,11 @@ class ToolContext(Generic[DepsT]):
         return question.accept(self.answers[question.key])
 
     def once(self, key: str, fn: Callable[[], Any]) -> Any:
-        """Call `fn` on the first entry only, and give its result, as JSON, on each. Await this in an async tool.
+        """Call `fn` on the first entry only, and give its result, as JSON, on each. Await this in async code.
 
         The value is recorded when the call next asks. So it guards against a resume, not against a crash.
         """
-        if not self._sync:
+        if _in_async_code():
             return self._once(key, fn)
         return self._keep(key, self._kept[key] if key in self._kept else fn())
 
@@ -146,6 +147,15 @@ class ToolContext(Generic[DepsT]):
     def _keep(self, key: str, value: Any) -> Any:
         self._kept[key] = as_json(value, f"The value of once({key!r})")
         return as_json(self._kept[key], key)  # A copy, so that changing it cannot change the next entry's.
+
+
+def _in_async_code() -> bool:
+    """A tool, its approval rule and its middleware share one context, and each may be sync or async."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def as_json(value: Any, what: str) -> Any:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from bide.agents.context import ToolContext
-from bide.agents.tools import AnyTool, BadArguments, Policy
+from bide.agents.signatures import BadArguments
+from bide.agents.tools import AnyTool, Policy
 from bide.core.data import clip, dump
 from bide.core.errors import ToolError
 from bide.core.messages import File, Image, Part, Text, text_of

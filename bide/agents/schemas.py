@@ -1,6 +1,8 @@
 """From Python types to JSON Schemas, and from JSON back to the very values that were shown."""
 
 import json
+import math
+from collections.abc import Iterator
 from dataclasses import is_dataclass
 from types import FunctionType
 from typing import Any, NoReturn
@@ -47,6 +49,11 @@ class Shape:
     def plain(self, value: Any) -> Any:
         return json.loads(self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False))
 
+    def first_not_finite(self, value: Any) -> str | None:
+        """The path of a NaN or an infinity that is no default."""
+        given = self._adapter.dump_python(value, mode="json", by_alias=True, exclude_defaults=True, warnings=False)
+        return next((path for path, leaf in leaves(given) if type(leaf) is float and not math.isfinite(leaf)), None)
+
     def restore(self, raw: Any, shown: Any) -> Any:
         """Parse `raw` again, so that validators apply once, but with the defaults that `shown` got the first time."""
         value = self.parse(raw)
@@ -65,6 +72,15 @@ def no_schema(what: str, error: Exception) -> ConfigurationError:
 def same(one: Any, other: Any) -> bool:
     """Equal as JSON, but for the order in lists, since two processes list one set differently."""
     return bool(one == other) or _sorted(one) == _sorted(other)
+
+
+def leaves(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
+    """Each scalar in a JSON value, with its dotted path."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(inner, *path, str(name))
+    else:
+        yield ".".join(path), value
 
 
 def _sorted(value: Any) -> Any:

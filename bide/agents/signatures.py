@@ -13,8 +13,12 @@ from pydantic.fields import FieldInfo
 
 from bide.agents.context import ToolContext, as_json
 from bide.agents.schemas import Shape, no_schema, same
-from bide.core.data import explain
+from bide.core.data import clip, explain
 from bide.core.errors import ConfigurationError
+
+
+class BadArguments(Exception):
+    """The arguments do not fit the tool. The message is shown to the model, or to whoever edited them."""
 
 
 class Signature:
@@ -53,18 +57,20 @@ class Signature:
         return bound
 
     def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Raises `ValueError`, with a message that is fit to be recorded."""
         try:
             model = self._shape.restore(raw, shown) if shown else self._shape.parse(raw)
         except ValidationError as error:
-            raise ValueError(explain(error)) from None
+            raise BadArguments(explain(error)) from None
+        # Pydantic reads "NaN" as a float, which passes a rule such as `amount > 100` and is shown as null.
+        if where := self._shape.first_not_finite(model):
+            raise BadArguments(f"{clip(where, 200)}: Input should be a finite number")
         arguments = dict(zip(self._names, vars(model).values(), strict=True))
         plain = self._shape.plain(model)
         for name in shown.keys() & plain.keys():
             if type(arguments[name]) in (str, int, float, bool) and type(arguments[name]) is type(shown[name]):
                 arguments[name] = plain[name] = shown[name]
             elif not same(plain[name], shown[name]):
-                raise ValueError(f"{name}: it no longer validates to the value that was shown")
+                raise BadArguments(f"{name}: it no longer validates to the value that was shown")
         return arguments, plain
 
     def call(self, ctx: ToolContext, arguments: dict[str, Any]) -> Any:

@@ -74,10 +74,6 @@ class Policy:
         return self.idempotent or self.inline
 
 
-class BadArguments(Exception):
-    """The arguments do not fit the tool. The message is shown to the model, or to whoever edited them."""
-
-
 class OutcomeUnknown(Exception):
     """Raised by a tool that lost touch with a call that it had passed on. The message completes "because"."""
 
@@ -160,10 +156,7 @@ class Tool(AnyTool, Generic[P, R]):
         return f"<tool {self.name}>"
 
     def bind(self, raw: dict[str, Any], shown: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        try:
-            return self._signature.bind(raw, shown)
-        except ValueError as error:
-            raise BadArguments(str(error)) from None
+        return self._signature.bind(raw, shown)
 
     def invoke(self, ctx: ToolContext, arguments: dict[str, Any]) -> Any:
         return self._signature.call(ctx, arguments)

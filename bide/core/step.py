@@ -60,14 +60,10 @@ class OpenCall(Data):
 
     def paused(self, pause: Pause) -> None:
         state = self.state
-        # After an edit that was refused, the arguments are the same as before, and the edit is forgotten.
-        arguments = meaning(pause.interrupt.arguments)
-        if pause.key != UNKNOWN_KEY:
-            if arguments != meaning(state.shown):
-                state.edit, state.shown = state.edits or None, pause.interrupt.arguments
-        elif not self.pause or arguments != meaning(self.pause.interrupt.arguments):
-            # No worker reported, so these arguments were never validated.
-            state.edit, state.shown = state.edits or None, state.settled or None
+        if not pause.edit_refused:
+            # After an unknown outcome no worker reported, so the interrupt's arguments were never validated.
+            shown = (state.settled or None) if pause.key == UNKNOWN_KEY else pause.interrupt.arguments
+            state.edit, state.shown = state.edits or None, shown
         state.new_edit, state.kept = None, pause.kept
         if state.answers:
             state.answers.pop(pause.key, None)
@@ -90,6 +86,11 @@ class OpenCall(Data):
         state.new_edit = answer.edit
         if answer.edit and pause.key != APPROVAL_KEY:  # What was approved is no longer what would run.
             state.answers.pop(APPROVAL_KEY, None)
+        for wording, key in (state.reworded or {}).items():
+            # That answer went with an edit, and its key still quotes the value that the approver did not accept.
+            if key != pause.key and _reword(wording, pause.interrupt.arguments, answer.edit or {}) != wording:
+                state.answers.pop(key, None)
+                state.reworded = {new: old for new, old in (state.reworded or {}).items() if old != key}
         if answer.edit and (wording := _reword(pause.key, pause.interrupt.arguments, answer.edit)) != pause.key:
             state.reworded = {**(state.reworded or {}), wording: pause.key}
 

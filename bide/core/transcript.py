@@ -37,6 +37,8 @@ class Pause(Data):
     interrupt: Interrupt
     kept: dict[str, Any] | None = None
     """What `ctx.once` has stored so far."""
+    edit_refused: bool | None = None
+    """The question is open again because its last answer's edit could not be used."""
 
 
 class Conclusion(Data):

@@ -132,7 +132,7 @@ class Calls:
                 self._weigh(call, tool, entry, raised=bool(report.raised))
             self._journal.append(entry)
         if report.refusal and call.pause:
-            self._ask(call, tool, _again(call.pause, report.refusal))
+            self._ask(call, tool, _again(call.pause, report.refusal), edit_refused=True)
         elif report.question:
             self._ask(call, tool, report.question)
         elif report.unknown and tool.on_unknown == "ask" and not self._dispatcher.stopping:
@@ -141,7 +141,7 @@ class Calls:
             content = f"The outcome is unknown, because {report.unknown}. The call may have gone through, and may "
             self._end(call, tool, call.state.result("unknown", content + "still be running. Check before repeating."))
 
-    def _ask(self, call: OpenCall, tool: ToolSpec, question: Question) -> None:
+    def _ask(self, call: OpenCall, tool: ToolSpec, question: Question, edit_refused: bool | None = None) -> None:
         state = call.state
         if self._dispatcher.stopping:
             self._end(call, tool, state.result("cancelled", "The run was stopped when this call asked for an answer."))
@@ -164,7 +164,15 @@ class Calls:
                 "expires_at": None if question.timeout is None else now + timedelta(seconds=question.timeout),
             }
         )
-        self._pause(Pause(call_id=state.call.id, key=question.key, interrupt=interrupt, kept=question.kept))
+        self._pause(
+            Pause(
+                call_id=state.call.id,
+                key=question.key,
+                interrupt=interrupt,
+                kept=question.kept,
+                edit_refused=edit_refused,
+            )
+        )
 
     def _address(self) -> dict[str, str | datetime | dict[str, str] | None]:
         start = self._journal.start
@@ -194,8 +202,12 @@ class Calls:
         if raised or result.status == "unknown" or (call.doubtful and result.status != "ok"):
             result.doubts = doubts_about(call.state, tool.defaults)
         elif result.status == "ok":
-            if call.state.call.repeats and call.state.call.key:
-                result.doubts = {call.state.call.key: []}
+            made = call.state.call
+            if made.repeats and made.key:
+                # A repeat that a person edited into another call says nothing about the doubtful one.
+                ran = fingerprint(made.name, {**made.arguments, **call.state.edits}, tool.defaults)
+                if ran in self._journal.doubts.get(made.key, ()):
+                    result.doubts = {made.key: []}
             if self._journal.start.parent and not tool.inline:  # An idempotent tool may be so only by its key.
                 self._journal.effects |= doubts_about(call.state, tool.defaults) or {}
 
