@@ -47,6 +47,7 @@ ENTRANTS = {
     "bare-confirm-http": Entrant("bare", "confirm,http"),
     "bare-inline-tool-http": Entrant("bare", "tool,http"),
     "bare-inline-all-http": Entrant("bare", "tool,model,http"),
+    "bare-inline-all-http-store": Entrant("bare", "tool,model,http,store"),
 }
 TEMPORAL_PEERS = ("openai-agents", "pydantic-ai")
 SPEED = "steps/s"
@@ -72,7 +73,7 @@ async def race(cases, options, results):
                 for name, measures in (await _heat(playing, _sized(workload, options.tiny))).items():
                     rounds[case][name].append(measures)
                     shown = "  ".join(f"{number(value):>6} {unit}" for unit, value in measures.items())
-                    print(f"round {turn + 1}  {name:<21} {case:<4} {shown}", flush=True)
+                    print(f"round {turn + 1}  {name:<26} {case:<4} {shown}", flush=True)
     medians = {
         case: {name: {unit: median(each[unit] for each in runs) for unit in runs[0]} for name, runs in played.items()}
         for case, played in rounds.items()

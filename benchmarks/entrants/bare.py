@@ -2,6 +2,7 @@
 
 The mode is a list of words. `tool` and `model` make that activity local. `confirm` has the tool await one heartbeat
 first. `http` has the model activity post the conversation through the OpenAI SDK, and without it nothing is called.
+`store` turns on the SDK's external storage, as bide must. No payload here is large enough to use it.
 """
 
 import asyncio
@@ -13,9 +14,12 @@ import uvloop
 from pydantic_core import to_json
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.converter import DataConverter
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from benchmarks.script import INSTRUCTIONS, Script, record
+from bide.store.access import Access
+from bide.store.values import data_converter
 
 QUEUE = "bare"
 TIMEOUT = timedelta(minutes=5)
@@ -100,7 +104,8 @@ async def park(client):
 
 async def serve(address, mode):
     async def work():
-        client = await Client.connect(address)
+        converter = data_converter(Access(None, patient=False), None) if "store" in mode else DataConverter.default
+        client = await Client.connect(address, data_converter=converter)
         own = Activities(client, mode)
         await Worker(
             client,
