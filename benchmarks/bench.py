@@ -38,6 +38,11 @@ class Bench:
     async def median(self, measure, *arguments, of=3):
         return median([await measure(*arguments) for _ in range(1 if self.tiny else of)])
 
+    async def in_turns(self, measure, floor):
+        """The median of each. Short times cannot be compared unless they were taken side by side."""
+        pairs = [(await measure(), await floor()) for _ in range(1 if self.tiny else 7)]
+        return [median(each) for each in zip(*pairs, strict=True)]
+
     async def run(self, script, text=None, *, engine=None, **options):
         """To its pause if the script leads to one, and otherwise to the right answer."""
         result = await (engine or self.engine).run("clerk", script.prompt(text or self.text()), **options)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from functools import partial
 from itertools import count
 
 from benchmarks.entrants import bare
@@ -35,9 +36,11 @@ async def _starts(bench, commands):
     def start(arguments):
         return timed(bench.rig.output(*arguments))
 
-    floor = await bench.median(start, ["-c", "import temporalio.client"], of=5)
     for label, arguments in commands.items():
-        yield Figure(f"`{label}`", await bench.median(start, arguments, of=5), "ms", "import temporalio.client", floor)
+        took, floor = await bench.in_turns(
+            partial(start, arguments), partial(start, ["-c", "import temporalio.client"])
+        )
+        yield Figure(f"`{label}`", took, "ms", "import temporalio.client", floor)
 
 
 def imports(bench):
@@ -101,10 +104,12 @@ def first_token(bench):
 
 
 async def approval(bench):
-    async def round_trip():
-        handle = await bare.park(bench.rig.client)
+    async def round_trip(careful):
+        handle = await bare.park(bench.rig.client, careful)
         await bench.settle(0.2)
         began = time.time()
+        if careful:
+            await handle.describe()
         await handle.signal(bare.Parked.approve)
         return 1000 * (await handle.result() - began)
 
@@ -113,13 +118,17 @@ async def approval(bench):
         await bench.settle(0.2)
         return await _to_tool_start(bench.engine, door.approve, paused)
 
+    async def beside_a_bare_signal(label, work, *arguments):
+        took, floor = await bench.in_turns(partial(work, *arguments), partial(round_trip, False))
+        return Figure(label, took, "ms", "a bare signal", floor)
+
     worker = await bench.rig.bare_worker()
-    floor = await bench.median(round_trip, of=9)
-    await kill(worker)
+    yield await beside_a_bare_signal("Bare Temporal, with a check, a local activity and a heartbeat", round_trip, True)
     for name, door in (await bench.doors()).items():
         for steps in bench.sizes(5):
-            took = await bench.median(measure, door, steps, of=5)
-            yield Figure(f"Approval to tool start, after {steps} steps ({name})", took, "ms", "a bare signal", floor)
+            label = f"Approval to tool start, after {steps} steps ({name})"
+            yield await beside_a_bare_signal(label, measure, door, steps)
+    await kill(worker)
 
 
 async def kill_and_resume(bench):

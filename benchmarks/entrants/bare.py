@@ -57,7 +57,9 @@ class Activities:
         return result
 
     @activity.defn
-    async def now(self) -> float:
+    async def now(self, confirm: bool) -> float:
+        if confirm:
+            await self.client.get_async_activity_handle(task_token=activity.info().task_token).heartbeat("started")
         return time.time()
 
 
@@ -91,13 +93,16 @@ class Parked:
         return not self.approved
 
     @workflow.run
-    async def run(self) -> float:
+    async def run(self, careful: bool) -> float:
+        """Being `careful` takes bide's steps: a local activity to record the verdict, and a confirmed start."""
         await workflow.wait_condition(lambda: self.approved)
-        return await workflow.execute_activity("now", start_to_close_timeout=TIMEOUT)
+        if careful:
+            await workflow.execute_local_activity("now", False, start_to_close_timeout=TIMEOUT)
+        return await workflow.execute_activity("now", careful, start_to_close_timeout=TIMEOUT)
 
 
-async def park(client):
-    handle = await client.start_workflow(Parked.run, id=uuid.uuid4().hex, task_queue=QUEUE)
+async def park(client, careful=False):
+    handle = await client.start_workflow(Parked.run, careful, id=uuid.uuid4().hex, task_queue=QUEUE)
     await handle.query(Parked.is_waiting)  # Answered only once the worker has taken it this far.
     return handle
 

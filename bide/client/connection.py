@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import TTLCache
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.client import Client
 from temporalio.converter import PayloadCodec
 from temporalio.envconfig import ClientConfig
@@ -33,7 +34,7 @@ class Connection:
     task_queue: str
     has_worker: bool = False
     has_attributes: bool = True
-    just_parked: TTLCache[str, None] = field(default_factory=lambda: TTLCache(100, 5))
+    just_parked: TTLCache[str, WorkflowExecutionInfo] = field(default_factory=lambda: TTLCache(100, 5))
     """Runs that this engine has seen park, and that Temporal's listing may not show yet."""
     waiting: set[object] = field(default_factory=set)
     """One token for each caller in `wait()`. The more there are, the slower each one polls."""

@@ -99,7 +99,7 @@ class Matches(AsyncIterator[T], Generic[T]):
         self._read: Callable[[RunInfo, History, str], Awaitable[list[T]]] = read
         self._slots = asyncio.Semaphore(_READS_AT_ONCE)
         self._unreadable: ConfigurationError | None = None
-        self._unlisted: dict[str, None] = {}
+        self._unlisted: dict[str, WorkflowExecutionInfo] = {}
         self._all: AsyncIterator[T] = self._iterate()
 
     async def __anext__(self) -> T:
@@ -142,10 +142,7 @@ class Matches(AsyncIterator[T], Generic[T]):
         while position != b"":
             batch, position = await self._batch(position or b"", _BATCH)
             yield batch
-        for run_id in list(self._unlisted):
-            with suppress(RunNotFoundError):
-                described = await History(connection.client, run_id).describe()
-                yield [await self._check(described.workflow_execution_info)]
+        yield await asyncio.gather(*map(self._check, list(self._unlisted.values())))
 
     async def _batch(self, position: bytes, size: int) -> tuple[list[list[T]], bytes]:
         """What each of so many rows gives, which may be nothing, and the position after them."""

@@ -53,7 +53,7 @@ async def outcome(
                 seen, record = now, await history.record()
                 interrupts = record.interrupts  # Now, since a deadline may pass while the transcript is read.
                 if record.is_parked and record.snapshot:
-                    connection.just_parked[run_id] = None
+                    connection.just_parked[run_id] = info
                     entries = await connection.pages.transcript(record.snapshot)
                     return build_result(run_id, record.snapshot, entries, None, interrupts)
     finally:
