@@ -1,13 +1,13 @@
 """Race bide against its peers and against bare Temporal, on the same work, server settings and model.
 
 A step is one model call and one tool call. In each round, each entrant gets a new server, worker and client. They
-take turns at each workload, so that a machine whose speed drifts treats them alike.
+take turns at each workload, in another order each round, so that a machine whose speed drifts treats them alike.
 """
 
 import asyncio
 import json
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from contextlib import AsyncExitStack
 from statistics import median
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class Entrant(NamedTuple):
 
 
 WARM_UP = Workload(4, 2, 2, 200)
+WAKE_UP = Workload(2, 2, 1, 200)
 CASES = {
     "one": Workload(15, 1, 5, 200),
     "many": Workload(96, 32, 5, 200),
@@ -68,8 +69,10 @@ async def race(cases, options, results):
     for turn in range(options.rounds):
         async with AsyncExitStack() as stack:
             lanes = {name: await _Lane.open(stack, ENTRANTS[name], python) for name, python in pythons.items()}
+            order = deque(lanes)
+            order.rotate(turn * len(order) // options.rounds)
             for case, workload in CASES.items():
-                playing = {name: lane for name, lane in lanes.items() if case in _played(cases, name, turn)}
+                playing = {name: lanes[name] for name in order if case in _played(cases, name, turn)}
                 for name, measures in (await _heat(playing, _sized(workload, options.tiny))).items():
                     rounds[case][name].append(measures)
                     shown = "  ".join(f"{number(value):>6} {unit}" for unit, value in measures.items())
@@ -97,23 +100,15 @@ def _sized(workload, tiny):
 async def _heat(lanes, workload):
     """Each lane's measures. Runs that follow one another are played a few at a time."""
     turns = _TURNS if workload.at_once == 1 and workload.runs % _TURNS == 0 else 1
-    steps, measures = workload.runs * workload.steps, {}
-    async with AsyncExitStack() as stack:
-        spent = {name: Counter() for name in lanes}
-        written = {
-            name: await stack.enter_async_context(lane.rig.writing(workload.runs))
-            for name, lane in lanes.items()
-            if lane.on_temporal
-        }
-        for _ in range(turns):
-            for name, lane in lanes.items():
-                spent[name].update(await lane.play(workload._replace(runs=workload.runs // turns)))
-    for name, each in spent.items():
-        measures[name] = {SPEED: steps / each["seconds"], "engine CPU ms/step": each["engine"] / steps}
-        if name in written:
-            measures[name]["server CPU ms/step"] = each["server"] / steps
-            measures[name]["history KB/step"] = written[name].history / steps / 1000
-    return measures
+    spent = {name: Counter() for name in lanes}
+    for _ in range(turns):
+        for name, lane in lanes.items():
+            spent[name].update(await lane.measure(workload._replace(runs=workload.runs // turns)))
+    steps = workload.runs * workload.steps
+    return {
+        name: {SPEED: steps / each.pop("seconds"), **{f"{unit}/step": total / steps for unit, total in each.items()}}
+        for name, each in spent.items()
+    }
 
 
 class _Lane(NamedTuple):
@@ -132,16 +127,19 @@ class _Lane(NamedTuple):
         return lane
 
     async def play(self, workload):
-        client, server = self.processes[-1], self.rig.server.process
-        engine_before, server_before = cpu_ms(*self.processes), cpu_ms(server)
+        client = self.processes[-1]
         client.stdin.write(f"{json.dumps(workload)}\n".encode())
         if not (line := await asyncio.wait_for(client.stdout.readline(), PATIENCE)):
             raise AssertionError("The client ended before its runs did.")
-        return {
-            "seconds": float(line),
-            "engine": cpu_ms(*self.processes) - engine_before,
-            "server": cpu_ms(server) - server_before,
-        }
+        return float(line)
+
+    async def measure(self, workload):
+        await self.play(WAKE_UP)  # It has been idle while the others played.
+        async with self.rig.writing(workload.runs if self.on_temporal else 0) as written:
+            engine, server = cpu_ms(*self.processes), cpu_ms(self.rig.server.process)
+            spent = {"seconds": await self.play(workload), "engine CPU ms": cpu_ms(*self.processes) - engine}
+            server = cpu_ms(self.rig.server.process) - server
+        return spent | ({"server CPU ms": server, "history KB": written.history / 1000} if self.on_temporal else {})
 
 
 def _against_peers(entrants):
