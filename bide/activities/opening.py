@@ -53,8 +53,9 @@ async def open_run(host: Host, attempt: Attempt, task: Task) -> Report:
 
 async def _pin(host: Host, agent: Agent[Any], models: list[Model], start: Start, store: str) -> Pinned:
     agent.checked_params(models, start.params)
-    context = deepcopy(start.context)  # The original is the workflow's own.
-    own = agent.instructions if isinstance(agent.instructions, str) else await call(agent.instructions, context)
+    own: Any = agent.instructions
+    if not isinstance(own, str):
+        own = await call(own, deepcopy(start.context))  # The original is the workflow's own.
     if not isinstance(own, str):
         raise ConfigurationError(f"The instructions function of agent {agent.name!r} must return text.")
     appended = guidance(agent.output_spec) if agent.output_spec else ""

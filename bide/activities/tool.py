@@ -111,7 +111,7 @@ class _Entry:
     async def _enter(self, tool: AnyTool) -> Report | None:
         state = self._state
         try:
-            arguments, self._shown = tool.bind({**state.call.arguments, **state.edits}, state.settled)
+            arguments, self._shown = tool.bind(state.edited, state.settled)
         except BadArguments as error:
             if state.new_edit:
                 return Report(refusal=str(error))

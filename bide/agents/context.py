@@ -19,6 +19,7 @@ from bide.core.data import Duration, digest, dump, explain, seconds
 from bide.core.errors import ConfigurationError
 from bide.core.limits import check_depth
 from bide.core.messages import text_as_parts
+from bide.core.payloads import dump_text
 from bide.core.transcript import Item
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class ToolInterrupt(BaseException):
         self.reason = str(reason)
         self.data = as_json(data, "An interrupt's data")
         key = str(key) if key is not None else self.reason + ("" if data is None else f" {digest(self.data)}")
-        self.key = key.encode(errors="replace").decode()  # As it will read once it has been recorded.
+        self.key = dump_text(key)  # As it will read once it has been recorded.
         self.timeout = seconds(timeout, "An interrupt's timeout")
         self.answer_shape = None if answer_type is None else Shape(answer_type, f"answer_type {answer_type!r}")
         self.refusal: str | None = None

@@ -39,6 +39,11 @@ class Attempted(Data):
         return {**(self.edit or {}), **(self.new_edit or {})}
 
     @property
+    def edited(self) -> dict[str, Any]:
+        """The model's arguments, with every edit."""
+        return {**self.call.arguments, **self.edits}
+
+    @property
     def settled(self) -> dict[str, Any]:
         """The arguments that must run exactly as they were shown."""
         return {name: value for name, value in (self.shown or {}).items() if name not in (self.new_edit or ())}
@@ -167,7 +172,7 @@ def fingerprint(tool: str, arguments: Mapping[str, Any], defaults: Mapping[str, 
 def doubts_about(state: Attempted, defaults: Mapping[str, Any]) -> Doubts | None:
     """Every form in which the model might repeat a call: as it wrote it, and as a person changed it."""
     call = state.call
-    forms = (call.arguments, {**call.arguments, **state.edits})
+    forms = (call.arguments, state.edited)
     return {call.key: sorted({fingerprint(call.name, form, defaults) for form in forms})} if call.key else None
 
 

@@ -205,7 +205,7 @@ class Calls:
             made = call.state.call
             if made.repeats and made.key:
                 # A repeat that a person edited into another call says nothing about the doubtful one.
-                ran = fingerprint(made.name, {**made.arguments, **call.state.edits}, tool.defaults)
+                ran = fingerprint(made.name, call.state.edited, tool.defaults)
                 if ran in self._journal.doubts.get(made.key, ()):
                     result.doubts = {made.key: []}
             if self._journal.start.parent and not tool.inline:  # An idempotent tool may be so only by its key.
@@ -232,7 +232,7 @@ def _whether_to_repeat(call: OpenCall, why: str) -> Question:
         key=UNKNOWN_KEY,
         reason=f"The outcome of {state.call.name} is unknown, because {why}. It may have gone through, and may still "
         "be running. Resume to run it again with the same idempotency key, or reject to leave it.",
-        arguments={**state.call.arguments, **state.edits, **state.settled},
+        arguments={**state.edited, **state.settled},
         data={"idempotency_key": state.call.key},
         kept=state.kept,
     )

@@ -16,7 +16,7 @@ from bide.core.payloads import from_failure
 from bide.core.protocol import HANDED_BACK, MAX_HAND_BACKS, Report, Task
 
 # One workflow task may carry 4 MB, and any one payload under 32 KiB stays out of the store.
-_REGULAR_AT_ONCE = 64
+REGULAR_AT_ONCE = 64
 _INLINE_AT_ONCE = 16
 _INLINE_BYTES = 1_000_000
 _MARKER_BYTES = 500
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
 
 class Dispatcher:
     def __init__(self, journal: Journal) -> None:
-        self.slots = asyncio.Semaphore(_REGULAR_AT_ONCE)
+        self.slots = asyncio.Semaphore(REGULAR_AT_ONCE)
         self.events = 0
         """An estimate of this execution's history length that, unlike the real one, never differs on replay."""
         self._journal = journal

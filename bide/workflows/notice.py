@@ -8,13 +8,14 @@ from temporalio.common import RetryPolicy
 
 from bide.core.events import Event
 from bide.core.protocol import NOTICE_WORKFLOW, Notice
+from bide.workflows.dispatch import REGULAR_AT_ONCE
 
 
 @workflow.defn(name=NOTICE_WORKFLOW, sandboxed=False)
 class AgentNotice:
     @workflow.run
     async def run(self, notice: Notice) -> None:
-        slots = asyncio.Semaphore(64)  # One workflow task may carry 4 MB.
+        slots = asyncio.Semaphore(REGULAR_AT_ONCE)
 
         async def deliver(event: Event) -> None:
             async with slots:
